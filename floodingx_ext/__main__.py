@@ -1,47 +1,51 @@
-"""The command line: ``python -m floodingx_ext``."""
+"""The command line: ``floodingx``, or ``python -m floodingx_ext``."""
 
 import argparse
+import importlib
+import sys
+from collections.abc import Sequence
 
-import torch
-
-from floodingx_ext._dispatch import has_kernel
-from floodingx_ext._extension import KERNELS_ENABLED, native
-
-
-def _devices() -> dict[torch.device, str]:
-    devices = {torch.device("cpu"): f"{torch.get_num_threads()} threads"}
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    for index in range(torch.accelerator.device_count() if accelerator else 0):
-        assert accelerator is not None
-        name = torch.cuda.get_device_name(index) if accelerator.type == "cuda" else "accelerator"
-        devices[torch.device(accelerator.type, index)] = name
-    return devices
+# Each command's module, the extra that it needs, and its summary.
+_COMMANDS = {
+    "train": ("finetune._commands.train", "train", "fine-tune a text classifier"),
+    "find-level": ("finetune._commands.find_level", "train", "find a flood level in one plain run"),
+    "inspect": ("finetune._commands.inspect", "train", "show how a data file is read"),
+    "info": ("_info", None, "show what was built, and each device's path"),
+}
 
 
-def _path(device: torch.device) -> str:
-    if not has_kernel(device):
-        cause = "this build has no kernel for it" if KERNELS_ENABLED else "FLOODINGX_BACKEND=torch"
-        return f"plain torch ({cause})"
-    return f"{native.instruction_set()} kernel" if device.type == "cpu" else "CUDA kernel"
-
-
-def _print_info(_: argparse.Namespace) -> None:
-    print(f"module: {native.__file__}")
-    print(f"torch: {torch.__version__}")
-    print(f"CPU kernels that run here: {', '.join(native.instruction_sets())}")
-    print(f"CUDA kernel: {native.CUDA_BUILD or 'not built'}")
-    for device, description in _devices().items():
-        print(f"{device} ({description}): {_path(device)}")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m floodingx_ext")
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(prog="floodingx", description="Flooding-X and its baselines.")
     commands = parser.add_subparsers(required=True, metavar="command")
-    info = commands.add_parser("info", help="show what was built, and each device's path")
-    info.set_defaults(run=_print_info)
-    args = parser.parse_args()
-    args.run(args)
+    try:
+        for name, (module_name, _, summary) in _COMMANDS.items():
+            # Abbreviations would stop working whenever a flag is added.
+            command = commands.add_parser(
+                name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
+            )
+            if name in arguments[:1]:  # the others' extras need not be installed
+                module = importlib.import_module(f"floodingx_ext.{module_name}")
+                module.add_arguments(command)
+                command.set_defaults(run=module.run)
+        args = parser.parse_args(arguments)
+        args.run(args)
+    except ModuleNotFoundError as error:
+        extra = _COMMANDS[arguments[0]][1]
+        return _fail(
+            f"{arguments[0]} needs {error.name}. In the checkout: pip install '.[{extra}]'"
+        )
+    except (ValueError, OSError) as error:
+        return _fail(error)
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _fail(message: object) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

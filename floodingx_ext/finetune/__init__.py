@@ -1,10 +1,22 @@
-"""Flooding for Hugging Face transformers. Needs the extra ``[train]``."""
+"""Fine-tuning with Hugging Face transformers. Needs the extra ``[train]``."""
 
-try:
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
     from floodingx_ext.finetune._trainer import FloodingTrainer
-except ModuleNotFoundError as error:
-    raise ImportError(
-        f"floodingx_ext.finetune needs {error.name}. In the checkout, run: pip install '.[train]'"
-    ) from error
 
 __all__ = ["FloodingTrainer"]
+
+if importlib.util.find_spec("transformers") is None:
+    raise ModuleNotFoundError(
+        "floodingx_ext.finetune needs transformers. In the checkout, run: pip install '.[train]'",
+        name="transformers",
+    )
+
+
+def __getattr__(name: str) -> Any:
+    # Trainer takes seconds to import, which the command line can do without.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}._trainer"), name)

@@ -1,0 +1,1 @@
+"""Does gradient accordance capture overfitting? Run ``python -m benchmarks.overfitting``."""

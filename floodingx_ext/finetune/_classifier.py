@@ -1,0 +1,151 @@
+"""A Hugging Face classifier with its tokenizer, as the training methods need it."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from floodingx_ext.finetune._data.examples import Examples
+from floodingx_ext.finetune._settings import Settings
+
+Batch = dict[str, Tensor]
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DEFAULT_LENGTH = 512
+
+
+class Classifier:
+    def __init__(self, model: Any, tokenizer: Any, settings: Settings, device: torch.device):
+        self.model, self.tokenizer, self.device = model.to(device), tokenizer, device
+        self.max_length = _max_length(model.config, tokenizer, settings)
+        self._dtype = PRECISIONS[settings.precision]
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
+
+    def encode(self, examples: Examples, rows: Sequence[int]) -> Batch:
+        has_segments = getattr(self.model.config, "type_vocab_size", 0) > 1
+        encoded = self.tokenizer(
+            *map(list, zip(*(examples.texts[row] for row in rows), strict=True)),
+            padding=True,
+            truncation=True,
+            max_length=self.max_length,
+            return_attention_mask=True,
+            return_token_type_ids=has_segments or None,  # some tokenizers leave them out unasked
+        )
+        labels = [self.model.config.label2id[examples.labels[row]] for row in rows]
+        fields = {**encoded, "labels": labels}
+        return {name: torch.tensor(values, device=self.device) for name, values in fields.items()}
+
+    def forward(self, batch: Batch, perturbation: Tensor | None = None, **options: bool) -> Any:
+        """Run the model, with ``perturbation`` added to the word embeddings."""
+        inputs = {name: value for name, value in batch.items() if name != "labels"}
+        is_mixed = self._dtype != torch.float32
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.autocast(self.device.type, self._dtype, enabled=is_mixed))
+            if perturbation is not None:
+                stack.enter_context(self._perturbed(batch["input_ids"], perturbation))
+            return self.model(**inputs, **options)
+
+    def loss(self, batch: Batch, perturbation: Tensor | None = None) -> Tensor:
+        return F.cross_entropy(self.forward(batch, perturbation).logits.float(), batch["labels"])
+
+    @property
+    def word_embeddings(self) -> Tensor:
+        weight: Tensor = self.model.get_input_embeddings().weight
+        return weight
+
+    @contextlib.contextmanager
+    def _perturbed(self, token_ids: Tensor, perturbation: Tensor) -> Iterator[None]:
+        # A hook, not inputs_embeds: without the ids GPT-2 reads its class from a padding token,
+        # RoBERTa numbers its positions differently, and BART refuses.
+        pending = [perturbation]
+
+        def add(_: object, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            if pending and torch.equal(inputs[0], token_ids):
+                return output + pending.pop()
+            if pending and torch.equal(inputs[0], token_ids.T):  # XLNet puts the batch second
+                return output + pending.pop().transpose(0, 1)
+            return output
+
+        table = self.word_embeddings
+        with contextlib.ExitStack() as stack:
+            for module in self.model.modules():
+                if isinstance(module, torch.nn.Embedding) and module.weight is table:
+                    stack.enter_context(module.register_forward_hook(add))
+            yield
+        if pending:
+            raise ValueError(
+                f"{type(self.model).__name__} does not look up its word embeddings token by token, "
+                "so they cannot be perturbed. Use plain, flooding or flooding-x."
+            )
+
+    @torch.no_grad()
+    def score(self, examples: Examples, rows: list[int], batch_size: int) -> tuple[float, float]:
+        """Return the summed loss and the number of right answers, with dropout off."""
+        rows = sorted(rows, key=lambda row: sum(map(len, examples.texts[row])))  # less padding
+        sums = torch.zeros(2, dtype=torch.float64)
+        was_training = self.model.training
+        self.model.eval()
+        for start in range(0, len(rows), batch_size):
+            batch = self.encode(examples, rows[start : start + batch_size])
+            logits, labels = self.forward(batch).logits.float().cpu(), batch["labels"].cpu()
+            sums[0] += F.cross_entropy(logits, labels, reduction="sum")
+            sums[1] += (logits.argmax(1) == labels).sum()
+        self.model.train(was_training)
+        return sums[0].item(), sums[1].item()
+
+    def truncated_share(self, examples: Examples) -> float:
+        """Estimate the share of rows that are cut short, from about 500 of them."""
+        texts = examples.texts[:: len(examples) // 500 + 1]
+        encoded = self.tokenizer(
+            *map(list, zip(*texts, strict=True)), truncation=True, max_length=self.max_length + 1
+        )
+        return sum(len(ids) > self.max_length for ids in encoded["input_ids"]) / len(texts)
+
+
+def load_classifier(settings: Settings, classes: list[str], device: torch.device) -> Classifier:
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # a new head is expected, not worth a report
+    transformers.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(settings.model)
+        config.id2label = dict(enumerate(_in_head_order(classes, config)))
+        config.label2id = {label: index for index, label in config.id2label.items()}
+        config.problem_type = "single_label_classification"
+        tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model)
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            settings.model, config=config, dtype=torch.float32, ignore_mismatched_sizes=True
+        )
+    except Exception as error:  # transformers, the hub and safetensors share no base class
+        raise ValueError(f"--model {settings.model} could not be loaded: {error}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers 5 makes up an empty one
+        raise ValueError(f"--model {settings.model} has no tokenizer files.")
+    if tokenizer.pad_token is None:  # GPT-2 and its kin
+        tokenizer.pad_token = tokenizer.eos_token
+    if getattr(model.config, "pad_token_id", None) is None:
+        model.config.pad_token_id = tokenizer.pad_token_id
+    return Classifier(model.train(), tokenizer, settings, device)
+
+
+def _in_head_order(classes: list[str], config: Any) -> list[str]:
+    """Keep the order of a head that was already trained on these classes."""
+    ours = {label.casefold(): label for label in classes}
+    theirs = [str(label).casefold() for _, label in sorted(config.id2label.items())]
+    return [ours[label] for label in theirs] if sorted(theirs) == sorted(ours) else classes
+
+
+def _max_length(config: Any, tokenizer: Any, settings: Settings) -> int:
+    positions = getattr(config, "max_position_embeddings", -1)
+    limit: int = min(tokenizer.model_max_length, positions if positions > 0 else 10**9)
+    least = tokenizer.num_special_tokens_to_add(pair=True) + 2
+    if settings.max_length is None:
+        return min(limit, _DEFAULT_LENGTH)
+    if not least <= settings.max_length <= limit:
+        raise ValueError(
+            f"--max-length is {settings.max_length}, but {settings.model} takes {least} to "
+            f"{limit} tokens."
+        )
+    return settings.max_length

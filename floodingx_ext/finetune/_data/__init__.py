@@ -1,0 +1,1 @@
+"""Labelled texts, from a file or one of the five named data sets."""

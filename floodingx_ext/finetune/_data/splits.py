@@ -1,0 +1,119 @@
+"""The training and validation rows of a run."""
+
+import dataclasses
+import random
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from floodingx_ext.finetune._data import named
+from floodingx_ext.finetune._data.examples import Examples, check_several_classes, read_examples
+from floodingx_ext.finetune._data.table import ReadOptions, shown
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSource:
+    dataset: str | None = None
+    data_dir: Path | None = None
+    file: Path | None = None
+    validation_file: Path | None = None
+    options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
+    validation_share: float = 0.1
+    rows: int | None = None
+    validation_rows: int | None = None
+    split_seed: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    train: Examples
+    validation: Examples
+    classes: list[str]
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            name: {**examples.describe(), "sha256": examples.fingerprint()}
+            for name, examples in (("train", self.train), ("validation", self.validation))
+        }
+
+
+def load_splits(source: DataSource) -> Splits:
+    if source.data_dir and not source.dataset:
+        raise ValueError("--data-dir needs --dataset. For a file of your own, pass --file.")
+    train = _read(source, source.file, "train")
+    if train is None:
+        raise ValueError("There is no data. Pass --file with your own, or --dataset.")
+    check_several_classes(train)
+    classes = list(named.DATASETS[source.dataset].classes if source.dataset else train.counts())
+    validation = _read(source, source.validation_file, "validation")
+    if validation is None:
+        train, validation = hold_out(train, source.validation_share, source.split_seed)
+    else:
+        validation = _matched(validation, train)
+    return Splits(
+        sample(train, source.rows, source.split_seed, "--rows"),
+        sample(validation, source.validation_rows, source.split_seed, "--validation-rows"),
+        classes,
+    )
+
+
+def _read(source: DataSource, file: Path | None, split: named.Split) -> Examples | None:
+    if file is not None:
+        examples = read_examples(file, source.options)
+        return named.conform(examples, source.dataset) if source.dataset else examples
+    if source.dataset is None:
+        return None
+    if source.data_dir is not None:
+        return named.from_folder(source.dataset, source.data_dir, split, source.options)
+    return None if source.file else named.from_hub(source.dataset, split)
+
+
+def _matched(validation: Examples, train: Examples) -> Examples:
+    if len(validation.texts[0]) != len(train.texts[0]):
+        raise ValueError(
+            f"{validation.source} has the text columns {validation.text_columns}, but "
+            f"{train.source} has {train.text_columns}. Name them with --text."
+        )
+    known = {label.casefold(): label for label in train.counts()}
+    for row, label in enumerate(validation.labels):
+        if label.casefold() not in known:
+            raise ValueError(
+                f"{validation.where(row)} has the label {shown(label)}, which training never sees: "
+                f"{train.source} has {', '.join(map(shown, list(known.values())[:20]))}."
+            )
+    labels = [known[label.casefold()] for label in validation.labels]
+    return dataclasses.replace(validation, labels=labels)
+
+
+def _shuffled_by_class(examples: Examples, seed: int) -> list[list[int]]:
+    rows = list(range(len(examples)))
+    random.Random(seed).shuffle(rows)
+    by_class = defaultdict(list)
+    for row in rows:
+        by_class[examples.labels[row]].append(row)
+    return list(by_class.values())
+
+
+def hold_out(examples: Examples, share: float, seed: int) -> tuple[Examples, Examples]:
+    """Split each class by ``share``. A class of two rows or more is on both sides."""
+    kept, held = [], []
+    for rows in _shuffled_by_class(examples, seed):
+        count = min(max(round(share * len(rows)), 1), len(rows) - 1)
+        held += rows[:count]
+        kept += rows[count:]
+    if not held:
+        raise ValueError(
+            f"{examples.source} has one row per class, so none can be held out for validation."
+        )
+    return examples.take(sorted(kept)), dataclasses.replace(examples.take(sorted(held)), notes=[])
+
+
+def sample(examples: Examples, count: int | None, seed: int, flag: str) -> Examples:
+    """Draw ``count`` rows in the classes' proportions, and at least one of each."""
+    if count is None or count >= len(examples):
+        return examples
+    classes = _shuffled_by_class(examples, seed)
+    if count < len(classes):
+        raise ValueError(f"{flag} is {count}, but {examples.source} has {len(classes)} classes.")
+    ranked = sorted((rank / len(rows), row) for rows in classes for rank, row in enumerate(rows))
+    return examples.take(sorted(row for _, row in ranked[:count]))

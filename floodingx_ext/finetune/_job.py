@@ -1,0 +1,30 @@
+"""What a run works with."""
+
+import dataclasses
+
+from floodingx_ext.finetune._classifier import Classifier
+from floodingx_ext.finetune._data.splits import Splits
+from floodingx_ext.finetune._schedule import Schedule
+from floodingx_ext.finetune._settings import Settings
+from floodingx_ext.finetune._team import Team
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    settings: Settings
+    splits: Splits
+    schedule: Schedule
+    classifier: Classifier
+    team: Team
+
+    @property
+    def rows_per_pass(self) -> int:
+        """The most rows that this process puts through the model at once."""
+        own_share = -(-self.settings.batch_size // self.team.size)
+        return min(own_share, self.settings.micro_batch_size or own_share)
+
+    def validate(self) -> dict[str, float]:
+        examples = self.splits.validation
+        rows = self.team.share(list(range(len(examples))))
+        loss, right = self.team.total(*self.classifier.score(examples, rows, self.rows_per_pass))
+        return {"validation_loss": loss / len(examples), "accuracy": right / len(examples)}

@@ -1,0 +1,89 @@
+"""One optimizer step of any method, and the state that it changes."""
+
+import math
+from typing import Any
+
+import torch
+
+from floodingx_ext.finetune._job import Job
+from floodingx_ext.finetune._methods.plain import Event, Method
+
+
+class Learner:
+    def __init__(self, job: Job, method_type: type[Method]):
+        self.job = job
+        torch.manual_seed(job.schedule.seed("method"))  # the same on every process
+        self.method = method_type(job)
+        model_parameters = [p for p in job.classifier.model.parameters() if p.requires_grad]
+        self._parameters = model_parameters + self.method.parameters()
+        self._optimizer = torch.optim.AdamW(
+            [  # biases and normalisation weights do not decay
+                {"params": [p for p in self._parameters if p.ndim > 1]},
+                {"params": [p for p in self._parameters if p.ndim <= 1], "weight_decay": 0.0},
+            ],
+            weight_decay=job.settings.weight_decay,
+            eps=1e-8,
+            fused=True,
+        )
+        self.steps_done = 0
+        self._losses: list[float] = []
+
+    def step(self) -> list[Event]:
+        job, scaler = self.job, self.job.classifier.scaler
+        self._optimizer.zero_grad()
+        loss = self._backward(job.schedule.rows(self.steps_done))
+        if not math.isfinite(loss):
+            raise ValueError(
+                f"The loss is {loss} at step {self.steps_done + 1}. Lower --learning-rate"
+                f"{', or use --precision bf16' if scaler.is_enabled() else ''}."
+            )
+        job.team.add_up_gradients(self._parameters)
+        events = self.method.finish_step(self.steps_done + 1, loss)
+        scaler.scale(torch.zeros((), device=job.team.device))  # starts it where a rank had no rows
+        if job.settings.clip:
+            scaler.unscale_(self._optimizer)
+            torch.nn.utils.clip_grad_norm_(self._parameters, job.settings.clip)
+        for group in self._optimizer.param_groups:
+            group["lr"] = job.schedule.learning_rate(self.steps_done)
+        scaler.step(self._optimizer)
+        scaler.update()
+        self.steps_done += 1
+        self._losses.append(loss)
+        return events
+
+    def _backward(self, rows: list[int]) -> float:
+        job = self.job
+        torch.manual_seed(job.schedule.seed("step", self.steps_done, job.team.rank))
+        own, loss = job.team.share(rows), 0.0
+        for start in range(0, len(own), job.rows_per_pass):
+            part = own[start : start + job.rows_per_pass]
+            weight = len(part) / len(rows)
+            batch = job.classifier.encode(job.splits.train, part)
+            loss += weight * self.method.backward(batch, weight).item()
+        return job.team.total(loss)[0]
+
+    def metrics(self) -> dict[str, float]:
+        """Return means over the steps since the last call."""
+        losses, self._losses = self._losses, []
+        return {
+            **self.method.metrics(),
+            self.method.loss_name: sum(losses) / len(losses),
+            "learning_rate": self.job.schedule.learning_rate(self.steps_done - 1),
+        }
+
+    def _parts(self) -> dict[str, Any]:
+        return {
+            "model": self.job.classifier.model,
+            "optimizer": self._optimizer,
+            "scaler": self.job.classifier.scaler,
+            "method": self.method,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {name: part.state_dict() for name, part in self._parts().items()}
+        return {"steps_done": self.steps_done, "losses": self._losses, **parts}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps_done, self._losses = state["steps_done"], state["losses"]
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])

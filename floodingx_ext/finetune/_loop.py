@@ -1,0 +1,175 @@
+"""The one training loop: steps, validation, the log, checkpoints and the saved model."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from floodingx_ext.finetune._classifier import load_classifier
+from floodingx_ext.finetune._data.splits import Splits
+from floodingx_ext.finetune._job import Job
+from floodingx_ext.finetune._learner import Learner
+from floodingx_ext.finetune._methods import METHODS
+from floodingx_ext.finetune._methods.plain import Event, Method
+from floodingx_ext.finetune._progress import Progress
+from floodingx_ext.finetune._run_folder import RunFolder
+from floodingx_ext.finetune._schedule import Schedule
+from floodingx_ext.finetune._settings import Settings
+from floodingx_ext.finetune._team import Team
+
+LOG_EVERY = 50
+_CHECKPOINT_SECONDS = 60
+_WORK_PER_CHECKPOINT = 20  # so that saving takes at most 5% of the time
+
+
+def make_job(settings: Settings, splits: Splits, team: Team) -> Job:
+    schedule = Schedule(settings, len(splits.train))
+    torch.manual_seed(schedule.seed("head"))
+    classifier = load_classifier(settings, splits.classes, team.device)
+    return Job(settings, splits, schedule, classifier, team)
+
+
+def train(
+    settings: Settings,
+    splits: Splits,
+    output: Path,
+    team: Team,
+    *,
+    overwrite: bool = False,
+    checkpoint_every: int | None = None,
+    method_type: type[Method] | None = None,
+) -> dict[str, Any]:
+    """Start the run in ``output``, resume it, or find it finished. Return its result."""
+    folder = RunFolder(output, settings, splits, overwrite)
+    with folder.locked() if team.is_leader else contextlib.nullcontext():
+        if (result := team.from_leader(folder.finished_result)) is not None:
+            return {**result, "was_finished": True}
+        # Before the folder changes: a mistyped model must not cost the run that it was to replace.
+        learner = Learner(make_job(settings, splits, team), method_type or METHODS[settings.method])
+        return _Loop(learner, folder, checkpoint_every).run()
+
+
+class _Loop:
+    def __init__(self, learner: Learner, folder: RunFolder, checkpoint_every: int | None):
+        self._learner, self._job, self._folder = learner, learner.job, folder
+        self._checkpoint_every = checkpoint_every
+        self._next_checkpoint = time.monotonic() + _CHECKPOINT_SECONDS
+        self._seconds = 0.0  # in steps, probes included
+        if (checkpoint := self._job.team.from_leader(folder.begin)) is not None:
+            learner.load_state_dict(checkpoint["learner"])
+            self._seconds = checkpoint["seconds"]
+        self._progress = Progress(
+            self._job.schedule.steps, learner.steps_done, self._job.team.is_leader
+        )
+
+    def run(self) -> dict[str, Any]:
+        learner, job = self._learner, self._job
+        self._introduce()
+        with contextlib.closing(self._progress), _stop_requests() as stop:
+            while True:
+                self._step()
+                if learner.steps_done == job.schedule.steps:
+                    break
+                if learner.steps_done % job.schedule.steps_per_epoch == 0:
+                    if not learner.method.validates_itself:
+                        self._record({"event": "validation", **job.validate()})
+                must_stop = job.team.total(stop.is_set())[0] > 0
+                if job.team.is_leader and (must_stop or self._is_checkpoint_due()):
+                    self._save_checkpoint()
+                if must_stop:
+                    job.team.total(0)  # torchrun ends the leader as soon as another process exits
+                    self._progress.say(
+                        f"Stopped after step {learner.steps_done}. The same command resumes."
+                    )
+                    raise KeyboardInterrupt
+            scores = job.validate()
+            self._record({"event": "validation", **scores})
+        result = {
+            "steps": learner.steps_done,
+            "train_seconds": round(self._seconds, 3),
+            "device": job.team.device.type,
+            "processes": job.team.size,
+            "max_length": job.classifier.max_length,
+            **scores,
+            **learner.method.outcome(),
+        }
+        return job.team.from_leader(lambda: self._folder.finish(self._save_model, result))
+
+    def _introduce(self) -> None:
+        job, say = self._job, self._progress.say
+        say(
+            f"{job.settings.method} on {job.settings.model}: {job.schedule.steps:,} steps of "
+            f"{job.settings.batch_size} rows, on {job.team.size} x {job.team.device.type}."
+        )
+        if job.schedule.warmup_was_cut:
+            say(f"A warm-up of {job.settings.warmup} steps is longer than the run; it takes 10%.")
+        if share := job.classifier.truncated_share(job.splits.train):
+            say(f"About {share:.1%} of the rows are cut to {job.classifier.max_length} tokens.")
+        if self._learner.steps_done:
+            say(f"Resuming after step {self._learner.steps_done}.")
+
+    def _step(self) -> None:
+        started = time.monotonic()
+        events = self._learner.step()
+        self._seconds += time.monotonic() - started
+        self._progress.advance()
+        for event in events:
+            self._record(event)
+        step = self._learner.steps_done
+        is_epoch_end = step % self._job.schedule.steps_per_epoch == 0
+        if is_epoch_end or step % LOG_EVERY == 0:
+            self._record({"event": "train", **self._learner.metrics()}, is_shown=is_epoch_end)
+
+    def _record(self, event: Event, is_shown: bool = True) -> None:
+        if not self._job.team.is_leader:
+            return
+        step = self._learner.steps_done
+        epoch = round(step / self._job.schedule.steps_per_epoch, 4)
+        self._folder.log({"event": event["event"], "step": step, "epoch": epoch, **event})
+        if event["event"] == "level":
+            self._progress.say(
+                f"Flooding at {event['level']:.3g} from here. {event['explanation']}"
+            )
+        elif is_shown:
+            self._progress.report(event)
+
+    def _is_checkpoint_due(self) -> bool:
+        if self._checkpoint_every is not None:
+            return self._learner.steps_done % self._checkpoint_every == 0
+        return time.monotonic() >= self._next_checkpoint
+
+    def _save_checkpoint(self) -> None:
+        started = time.monotonic()
+        state = {"learner": self._learner.state_dict(), "seconds": self._seconds}
+        self._folder.save_checkpoint(state)
+        now = time.monotonic()
+        pause = max(_CHECKPOINT_SECONDS, _WORK_PER_CHECKPOINT * (now - started))
+        self._next_checkpoint = now + pause
+
+    def _save_model(self, path: Path) -> None:
+        classifier = self._job.classifier
+        classifier.model.save_pretrained(path)
+        classifier.tokenizer.model_max_length = classifier.max_length
+        classifier.tokenizer.save_pretrained(path)
+
+
+@contextlib.contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """Turn Ctrl-C and SIGTERM into a request to stop after this step. A second Ctrl-C is not."""
+    requested = threading.Event()
+
+    def request(number: int, _: object) -> None:
+        if requested.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        requested.set()
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, request))
+        yield requested

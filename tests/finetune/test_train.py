@@ -1,0 +1,197 @@
+"""What ``train`` and ``find-level`` compute, print and save."""
+
+import json
+import math
+import re
+import shlex
+
+import pytest
+import torch
+import transformers
+
+from floodingx_ext.finetune._learner import Learner
+from floodingx_ext.finetune._methods import METHODS
+from floodingx_ext.finetune._plot import draw_search
+from floodingx_ext.finetune._settings import TRAINING_METHODS
+from tests.finetune.helpers import (
+    assert_same_run,
+    job_for,
+    log_of,
+    make_rows,
+    result_of,
+    weights,
+    write_rows,
+)
+
+
+@pytest.fixture
+def quick(small_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "rows.csv", 72)
+    flags = "--file rows.csv --batch-size 8 --learning-rate 0.01 --device cpu"
+    return ["--model", small_model, *flags.split()]
+
+
+@pytest.mark.parametrize("level", [None, 0.6])
+def test_the_loop_equals_a_textbook_one(model_without_dropout, level):
+    options = {"epochs": 4, "learning_rate": 0.01, "warmup": "25%", "weight_decay": 0.5}
+    options |= {"clip": 0.3, "micro_batch_size": 3, "rows": 20, "level": level}
+    job = job_for(model_without_dropout, "flooding" if level else "plain", **options)
+    model = job_for(model_without_dropout, "plain").classifier.model
+    learner = Learner(job, METHODS[job.settings.method])
+    named = dict(model.named_parameters())
+    exempt = {name for name in named if "bias" in name or "LayerNorm" in name}
+    groups = [{"params": [named[name] for name in named.keys() - exempt], "weight_decay": 0.5}]
+    groups += [{"params": [named[name] for name in exempt], "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, 0.01)
+    scheduler = transformers.get_linear_schedule_with_warmup(optimizer, 3, 12)
+    seen, losses = [], []
+    for step in range(12):
+        learner.step()
+        seen += job.schedule.rows(step)
+        loss = model(**job.classifier.encode(job.splits.train, job.schedule.rows(step))).loss
+        optimizer.zero_grad()
+        ((loss - level).abs() + level if level else loss).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+        optimizer.step()
+        scheduler.step()
+        losses.append(loss.item())
+    assert min(losses) < 0.6
+    assert sorted(seen[:20]) == sorted(seen[20:40]) == list(range(20))
+    assert seen[:20] != seen[20:40]
+    assert learner.metrics()["raw_loss"] == pytest.approx(sum(losses) / 12, abs=1e-5)
+    for name, parameter in job.classifier.model.named_parameters():
+        if "key.bias" not in name:  # its gradient is rounding error, which Adam amplifies
+            torch.testing.assert_close(parameter, named[name], rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("method", "precision"),
+    [(method, "fp32") for method in TRAINING_METHODS]
+    + [(method, half) for method in ("flooding-x", "tavat") for half in ("bf16", "fp16")],
+)
+def test_every_method_saves_a_model_that_has_learnt(floodingx, quick, tmp_path, method, precision):
+    level = ["--level=0.1"] if method == "flooding" else []
+    floodingx("train", *quick, "--method", method, *level, "--epochs=8", "--precision", precision)
+    classify = transformers.pipeline("text-classification", f"runs/rows-{method}", device="cpu")
+    texts, labels = zip(*make_rows(40, seed=5), strict=True)
+    answers = [answer["label"] for answer in classify(list(texts))]
+    assert sum(map(str.__eq__, answers, labels)) >= 36
+    assert {w.dtype for w in weights(tmp_path / f"runs/rows-{method}").values()} == {torch.float32}
+
+
+def test_the_folder_tells_the_story_of_the_run(floodingx, quick, tmp_path):
+    write_rows(tmp_path / "held.csv", 10, seed=3)
+    flags = "--validation-file held.csv --level 0.3 --epochs 12 --output out"
+    printed = floodingx("train", *quick, *flags.split())
+    assert re.search(r"step 9/108 .*\d\d:\d\d left", floodingx.err)
+    stored = json.loads((tmp_path / "out/settings.json").read_text())
+    assert {"method": "flooding", "level": 0.3, "seed": 42}.items() <= stored["settings"].items()
+    assert stored["data"]["train"]["labels"] == {"neg": 36, "pos": 36}
+    last = [event for event in log_of(tmp_path / "out") if event["event"] == "train"][-1]
+    assert last["raw_loss"] == pytest.approx(0.3, abs=0.06)
+    assert last["flooded_loss"] > max(0.3, last["raw_loss"])
+    assert 0 < last["reversed_share"] < 1
+
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("out")
+    texts, labels = zip(*make_rows(10, seed=3), strict=True)
+    inputs = transformers.AutoTokenizer.from_pretrained("out")(list(texts), padding=True)
+    targets = torch.tensor([model.config.label2id[label] for label in labels])
+    loss = model(**inputs.convert_to_tensors("pt"), labels=targets).loss.item()
+    assert result_of(tmp_path / "out")["validation_loss"] == pytest.approx(loss, abs=1e-5)
+    assert f"loss {loss:.3f}" in printed
+
+
+def test_a_trained_head_keeps_its_order_and_another_is_replaced(floodingx, quick, tmp_path):
+    floodingx("train", *quick, "--method=plain", "--output=first")
+    config = json.loads((tmp_path / "first/config.json").read_text())
+    config |= {"id2label": {0: "POS", 1: "NEG"}, "label2id": {"POS": 0, "NEG": 1}}
+    (tmp_path / "first/config.json").write_text(json.dumps(config))
+    again = [*quick, "--model=first", "--method=plain", "--epochs=1"]
+    floodingx("train", *again, "--output=second")
+    with (tmp_path / "rows.csv").open("a") as file:
+        file.write("the film,meh\nthe plot,meh\n")
+    floodingx("train", *again, "--output=third")
+    orders = [transformers.AutoConfig.from_pretrained(n).id2label for n in ("second", "third")]
+    assert orders == [{0: "pos", 1: "neg"}, {0: "meh", 1: "neg", 2: "pos"}]
+
+
+def test_flooding_x_is_plain_training_until_it_finds_a_level(floodingx, quick, tmp_path):
+    floodingx("train", *quick, "--method=plain", "--epochs=2", "--output=plain")
+    printed = floodingx("train", *quick, "--epochs=2", "--patience=99", "--output=x")
+    assert "never flooded" in printed
+    assert any(event["event"] == "reading" for event in log_of(tmp_path / "x"))
+    torch.testing.assert_close(weights(tmp_path / "x"), weights(tmp_path / "plain"), rtol=0, atol=0)
+
+
+def test_flooding_x_holds_the_loss_at_the_level_it_found(floodingx, quick, tmp_path):
+    printed = floodingx("train", *quick, "--epochs=20", "--output=x")
+    log = log_of(tmp_path / "x")
+    (found,) = [event for event in log if event["event"] == "level"]
+    assert f"Flooded at {found['level']:.3g}" in printed
+    steps = [event for event in log if event["event"] == "train"]
+    assert all(event["reversed_share"] == 0 for event in steps if event["step"] < found["step"])
+    assert steps[-1]["raw_loss"] == pytest.approx(found["level"], rel=0.5)
+
+
+def test_find_level_prints_a_command_that_works_as_printed(floodingx, quick, tmp_path):
+    name = "-my rows; $(x).csv"
+    (tmp_path / name).write_text((tmp_path / "rows.csv").read_text().replace("text,", "it's,", 1))
+    flags = [f"--file={name}", "--text", "it's", "--header", "--epochs=20", "--probe-every=4"]
+    printed = floodingx("find-level", *quick, *flags, "--output=search")
+    search = result_of(tmp_path / "search")["search"]
+    assert f"{search['level']:.3g} (range {search['low']:.3g} to {search['high']:.3g})" in printed
+    assert (tmp_path / "search/search.png").read_bytes().startswith(b"\x89PNG")
+    program, *command = shlex.split(printed.splitlines()[-1])
+    assert program == "floodingx"
+    floodingx(*command)
+    level = f"{search['level']:.3g}"
+    floodingx("train", *quick, "--epochs=20", "--level", level, "--output=by-hand")
+    assert_same_run(tmp_path / f"search-{level}", tmp_path / "by-hand")
+
+
+def test_find_level_says_when_it_finds_none(floodingx, quick):
+    printed = floodingx("find-level", *quick, "--epochs=1", "--probe-every=1000")
+    assert "No flood level" in printed
+    assert "floodingx train" not in printed
+
+
+def test_the_plot_shows_the_readings_the_error_band_and_the_range(tmp_path):
+    names = ("step", "loss", "validation_loss", "accordance", "standard_error")
+    rows = [(1, 0.5, 0.6, -0.5, 0.1), (2, 0.1, None, 0.25, 0.05)]
+    readings = [dict(zip(names, row, strict=True)) for row in rows]
+    search = {"source": "accordance", "low": 0.1, "level": 0.2, "high": 0.5}
+    losses, accordance = draw_search(readings, search, tmp_path / "plot.png").axes
+    assert list(losses.lines[0].get_ydata()) == [0.5, 0.1]
+    assert list(losses.lines[1].get_ydata()) == pytest.approx([0.6, math.nan], nan_ok=True)
+    assert (losses.patches[0].get_y(), losses.patches[0].get_height()) == (0.1, 0.4)
+    band = accordance.collections[0].get_paths()[0].get_extents()
+    assert (band.ymin, band.ymax) == pytest.approx((-0.7, 0.35))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--method flooding", "needs --level"),
+        ("--method pgd --level 0.1", "--level has no effect with pgd"),
+        ("--method plain --adv-steps 2", "belongs to pgd, freelb, tavat, infobert"),
+        ("--level nan", "--level: must be a number"),
+        ("--epochs 0", "--epochs: must be a whole number"),
+        ("--warmup 0.1", "--warmup: must be steps"),
+        ("--max-length 41", "takes 5 to 40 tokens"),
+        ("--device cuda:99", "cuda:99"),
+        ("--device fast", "--device is 'fast'"),
+        ("--model ./nowhere", "--model ./nowhere could not be loaded"),
+        ("--text a b c", "one text or two"),
+        ("--output rows.csv", "is a file"),
+        ("--output .", "holds files that are not a run's"),
+        ("--learning-rate 1e30 --method plain", "Lower --learning-rate"),
+    ],
+)
+def test_bad_flags_are_named(floodingx, quick, flags, message):
+    assert message in floodingx("train", *quick, *flags.split(), fails=True)
+
+
+@pytest.mark.parametrize("command", ["train", "find-level", "inspect", "info"])
+def test_help(floodingx, command):
+    assert f"usage: floodingx {command}" in floodingx(command, "--help")
