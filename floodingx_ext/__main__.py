@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -16,6 +17,8 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # labels may not fit the locale
     parser = argparse.ArgumentParser(prog="floodingx", description="Flooding-X and its baselines.")
     commands = parser.add_subparsers(required=True, metavar="command")
     try:

@@ -75,9 +75,8 @@ class _Loop:
                 self._step()
                 if learner.steps_done == job.schedule.steps:
                     break
-                if learner.steps_done % job.schedule.steps_per_epoch == 0:
-                    if not learner.method.validates_itself:
-                        self._record({"event": "validation", **job.validate()})
+                if self._is_epoch_end() and not learner.method.validates_itself:
+                    self._record({"event": "validation", **job.validate()})
                 must_stop = job.team.total(stop.is_set())[0] > 0
                 if job.team.is_leader and (must_stop or self._is_checkpoint_due()):
                     self._save_checkpoint()
@@ -120,10 +119,11 @@ class _Loop:
         self._progress.advance()
         for event in events:
             self._record(event)
-        step = self._learner.steps_done
-        is_epoch_end = step % self._job.schedule.steps_per_epoch == 0
-        if is_epoch_end or step % LOG_EVERY == 0:
-            self._record({"event": "train", **self._learner.metrics()}, is_shown=is_epoch_end)
+        if self._is_epoch_end() or self._learner.steps_done % LOG_EVERY == 0:
+            self._record({"event": "train", **self._learner.metrics()}, self._is_epoch_end())
+
+    def _is_epoch_end(self) -> bool:
+        return self._learner.steps_done % self._job.schedule.steps_per_epoch == 0
 
     def _record(self, event: Event, is_shown: bool = True) -> None:
         if not self._job.team.is_leader:

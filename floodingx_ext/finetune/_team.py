@@ -37,7 +37,7 @@ class Team:
             sum_over_ranks(tensors, group)
 
     def add_up_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """Not DDP: a method makes several passes a step, and a short batch leaves a rank no rows."""
+        """Not DDP: methods make several passes a step, and a short batch leaves a rank no rows."""
         if self.size == 1:
             return
         uses = self.total(*(parameter.grad is not None for parameter in parameters))

@@ -20,7 +20,7 @@ def small_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model_without_dropout(tmp_path_factory):
     options = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    return save_small_model(tmp_path_factory.mktemp("model"), **options)
+    return save_small_model(tmp_path_factory.mktemp("model"), initializer_range=0.2, **options)
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ def save_tokenizer(folder):
 
 def save_small_model(folder, **options):
     torch.manual_seed(0)
-    options = {"vocab_size": len(VOCABULARY), "initializer_range": 0.2, **SIZES, **options}
+    options = {"vocab_size": len(VOCABULARY), "initializer_range": 0.05, **SIZES, **options}
     transformers.BertModel(transformers.BertConfig(**options)).save_pretrained(folder)
     save_tokenizer(folder)
     return folder

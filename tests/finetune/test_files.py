@@ -111,6 +111,12 @@ def test_whole_number_labels_are_one_class_however_written_and_sort_by_value(rea
     assert read('{"text": 1984, "label": 2.0}', "a.jsonl").counts() == {"2": 1}
 
 
+def test_spellings_of_a_label_are_one_class(read):
+    labels = ["café", "café", "cafe\u0301", "CAFÉ.", "\uff43afé", "C", "C++"]
+    content = "text,label\n" + "".join(f"a,{label}\n" for label in labels)
+    assert read(content).counts() == {"C": 1, "C++": 1, "café": 5}
+
+
 BODY = [("what a film this is", "x"), ("not my kind of film", "y"), ("a true delight to see", "x")]
 BODY += [("I left very early on", "y")]
 
@@ -123,13 +129,25 @@ BODY += [("I left very early on", "y")]
         ("Meinung;Urteil", "{0};{1}", {}, ["Meinung"], "Urteil"),
         ("Umfrage\nMeinung;Urteil", "{0};{1}", {}, ["Meinung"], "Urteil"),
         ("", "{1},{0},{0} too", {}, ["2", "3"], "1"),
-        ("Quality\t#1 ID\t#1 String\t#2 String", "{1}\t5\t{0}\t{0}", {}, ["#1 String", "#2 String"], "Quality"),
-        ("hypothesis,premise,gold_label", "{0},{0},{1}", {}, ["premise", "hypothesis"], "gold_label"),
+        (
+            "Quality\t#1 ID\t#1 String\t#2 String",
+            "{1}\t5\t{0}\t{0}",
+            {},
+            ["#1 String", "#2 String"],
+            "Quality",
+        ),
+        (
+            "hypothesis,premise,gold_label",
+            "{0},{0},{1}",
+            {},
+            ["premise", "hypothesis"],
+            "gold_label",
+        ),
         ("title,text,label,category", "{0},{0},{1},z", {}, ["text"], "label"),
         ("a,b,c", "{0},{0},{1}", {"text": ("B", "a"), "label": "c"}, ["b", "a"], "c"),
         ("", "{0}:{0}:{1}", {"text": ("2",), "label": "3", "separator": ":"}, ["2"], "3"),
     ],
-)  # fmt: skip
+)
 def test_columns_are_chosen(read, header, row, options, texts, label):
     examples = read("\n".join([header, *(row.format(*cells) for cells in BODY)]), **options)
     assert (examples.text_columns, examples.label_column) == (texts, label)

@@ -22,10 +22,11 @@ from tests.test_processes import launch
 
 def command(model, folder, method, *flags):
     start = [SEARCH] if method == SEARCH else ["train", "--method", method]
-    level = ["--level=0.5"] if method == "flooding" else []
+    probing = ["--probe-every=3", "--probe-batches=3"]
+    own = {"flooding": ["--level=0.69"], "flooding-x": probing, SEARCH: probing}.get(method, [])
     shared = "--batch-size=8 --learning-rate=0.01 --epochs=3 --device=cpu --warmup=2"
     files = [f"--model={model}", f"--file={folder / 'rows.csv'}"]
-    return [*start, *level, *files, *shared.split(), *map(str, flags)]
+    return [*start, *own, *files, *shared.split(), *map(str, flags)]
 
 
 @pytest.fixture
@@ -77,10 +78,10 @@ def test_a_broken_run_ends_as_an_unbroken_one(run, floodingx, tmp_path, method, 
 
 
 def test_flooding_x_resumes_on_either_side_of_finding_its_level(run, tmp_path):
-    flags = ("--epochs=30", "--checkpoint-every=1")
+    flags = ("--epochs=30", "--probe-every=8", "--checkpoint-every=2")
     run("whole", *flags, method="flooding-x")
     (found,) = [event["step"] for event in log_of(tmp_path / "whole") if event["event"] == "level"]
-    for steps in (found - 1, 5):
+    for steps in (found - 1, 9):
         with at_call(Learner, "step", steps, die), pytest.raises(Killed):
             run("broken", *flags, method="flooding-x")
     run("broken", *flags, method="flooding-x")

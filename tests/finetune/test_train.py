@@ -32,7 +32,7 @@ def quick(small_model, tmp_path, monkeypatch):
     return ["--model", small_model, *flags.split()]
 
 
-@pytest.mark.parametrize("level", [None, 0.6])
+@pytest.mark.parametrize("level", [None, 0.67])
 def test_the_loop_equals_a_textbook_one(model_without_dropout, level):
     options = {"epochs": 4, "learning_rate": 0.01, "warmup": "25%", "weight_decay": 0.5}
     options |= {"clip": 0.3, "micro_batch_size": 3, "rows": 20, "level": level}
@@ -56,7 +56,7 @@ def test_the_loop_equals_a_textbook_one(model_without_dropout, level):
         optimizer.step()
         scheduler.step()
         losses.append(loss.item())
-    assert min(losses) < 0.6
+    assert min(losses) < 0.67 < max(losses)
     assert sorted(seen[:20]) == sorted(seen[20:40]) == list(range(20))
     assert seen[:20] != seen[20:40]
     assert learner.metrics()["raw_loss"] == pytest.approx(sum(losses) / 12, abs=1e-5)
@@ -71,8 +71,8 @@ def test_the_loop_equals_a_textbook_one(model_without_dropout, level):
     + [(method, half) for method in ("flooding-x", "tavat") for half in ("bf16", "fp16")],
 )
 def test_every_method_saves_a_model_that_has_learnt(floodingx, quick, tmp_path, method, precision):
-    level = ["--level=0.1"] if method == "flooding" else []
-    floodingx("train", *quick, "--method", method, *level, "--epochs=8", "--precision", precision)
+    own = {"flooding": ["--level=0.1"], "flooding-x": ["--probe-every=20"]}.get(method, [])
+    floodingx("train", *quick, "--method", method, *own, "--epochs=12", "--precision", precision)
     classify = transformers.pipeline("text-classification", f"runs/rows-{method}", device="cpu")
     texts, labels = zip(*make_rows(40, seed=5), strict=True)
     answers = [answer["label"] for answer in classify(list(texts))]
@@ -118,14 +118,14 @@ def test_a_trained_head_keeps_its_order_and_another_is_replaced(floodingx, quick
 
 def test_flooding_x_is_plain_training_until_it_finds_a_level(floodingx, quick, tmp_path):
     floodingx("train", *quick, "--method=plain", "--epochs=2", "--output=plain")
-    printed = floodingx("train", *quick, "--epochs=2", "--patience=99", "--output=x")
+    printed = floodingx("train", *quick, "--epochs=2", "--probe-every=5", "--output=x")
     assert "never flooded" in printed
     assert any(event["event"] == "reading" for event in log_of(tmp_path / "x"))
     torch.testing.assert_close(weights(tmp_path / "x"), weights(tmp_path / "plain"), rtol=0, atol=0)
 
 
 def test_flooding_x_holds_the_loss_at_the_level_it_found(floodingx, quick, tmp_path):
-    printed = floodingx("train", *quick, "--epochs=20", "--output=x")
+    printed = floodingx("train", *quick, "--epochs=20", "--probe-every=9", "--output=x")
     log = log_of(tmp_path / "x")
     (found,) = [event for event in log if event["event"] == "level"]
     assert f"Flooded at {found['level']:.3g}" in printed
@@ -137,7 +137,7 @@ def test_flooding_x_holds_the_loss_at_the_level_it_found(floodingx, quick, tmp_p
 def test_find_level_prints_a_command_that_works_as_printed(floodingx, quick, tmp_path):
     name = "-my rows; $(x).csv"
     (tmp_path / name).write_text((tmp_path / "rows.csv").read_text().replace("text,", "it's,", 1))
-    flags = [f"--file={name}", "--text", "it's", "--header", "--epochs=20", "--probe-every=4"]
+    flags = [f"--file={name}", "--text", "it's", "--header", "--epochs=20", "--probe-every=12"]
     printed = floodingx("find-level", *quick, *flags, "--output=search")
     search = result_of(tmp_path / "search")["search"]
     assert f"{search['level']:.3g} (range {search['low']:.3g} to {search['high']:.3g})" in printed

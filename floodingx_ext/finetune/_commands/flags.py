@@ -1,4 +1,4 @@
-"""The flags that the commands share. One that is not given is None, and its default lies elsewhere."""
+"""The flags that the commands share. One that is not given is None."""
 
 import dataclasses
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace

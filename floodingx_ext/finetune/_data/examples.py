@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from floodingx_ext.finetune._data.table import ReadOptions, Table, shown
 
 MAX_CLASSES = 1000
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})(?:[.,]0{1,2})?")  # spreadsheets write 1 as 1.0
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -91,8 +93,9 @@ def examples_of(table: Table, options: ReadOptions) -> Examples:
     name = table.columns[label_column]
     if (classes := len(set(labels))) > MAX_CLASSES or (classes == len(labels) > 20):
         raise ValueError(
-            f"{table.source} has {classes:,} different labels in the {len(labels):,} rows of column "
-            f"{shown(name)}. Labels must repeat, in at most {MAX_CLASSES:,} classes; see --label."
+            f"{table.source} has {classes:,} different labels in the {len(labels):,} rows of "
+            f"column {shown(name)}. Labels must repeat, in at most {MAX_CLASSES:,} classes; "
+            "see --label."
         )
     if unused := [
         column
@@ -152,16 +155,26 @@ def _label(table: Table, row: int, column: int) -> str:
     if isinstance(value, float) or re.fullmatch(r"[+-]?\d*[.,]\d+", label):
         cause = f"holds {shown(value)}, but a label is a name or a whole number"
         raise _refusal(table, row, column, cause)
-    if not label.isprintable():
+    if _CONTROL.search(label):
         raise _refusal(table, row, column, f"holds {shown(value)}, with an invisible character")
     return label
 
 
+def label_key(label: str) -> str:
+    """Return what spellings of one label share.
+
+    >>> label_key("Positive."), label_key("C++")
+    ('positive', 'c++')
+    """
+    plain = unicodedata.normalize("NFKC", label).casefold()
+    return plain.strip("\ufeff\u200b").removesuffix(".") or plain
+
+
 def _one_spelling(labels: list[str]) -> tuple[list[str], list[str]]:
-    """Give labels that differ in letter case alone their commonest spelling."""
+    """Give each label its commonest spelling, and return notes that say so."""
     commonest: dict[str, str] = {}
     spelling = {
-        label: commonest.setdefault(label.casefold(), label)
+        label: commonest.setdefault(label_key(label), label)
         for label, _ in Counter(labels).most_common()
     }
     notes = [

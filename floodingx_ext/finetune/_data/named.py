@@ -73,8 +73,8 @@ def from_folder(name: str, folder: Path, split: Split, options: ReadOptions) -> 
     if not found and split == "train":
         raise ValueError(
             f"{folder} has no training file: none of "
-            f"{', '.join(path.name for path in files[:10]) or 'its files'} has 'train' in its name. "
-            "To train on another file, pass it as --file in place of --data-dir."
+            f"{', '.join(path.name for path in files[:10]) or 'its files'} has 'train' in its "
+            "name. To train on another file, pass it as --file in place of --data-dir."
         )
     return conform(read_examples(found[0], options), name) if found else None
 

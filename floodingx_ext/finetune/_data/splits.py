@@ -7,7 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from floodingx_ext.finetune._data import named
-from floodingx_ext.finetune._data.examples import Examples, check_several_classes, read_examples
+from floodingx_ext.finetune._data.examples import (
+    Examples,
+    check_several_classes,
+    label_key,
+    read_examples,
+)
 from floodingx_ext.finetune._data.table import ReadOptions, shown
 
 
@@ -23,12 +28,17 @@ class DataSource:
     validation_rows: int | None = None
     split_seed: int = 0
 
+    def as_json(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self).items()
+        return {k: str(v.resolve()) if isinstance(v, Path) else v for k, v in fields}
+
 
 @dataclasses.dataclass(frozen=True)
 class Splits:
     train: Examples
     validation: Examples
     classes: list[str]
+    source: DataSource = dataclasses.field(default_factory=DataSource)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -54,6 +64,7 @@ def load_splits(source: DataSource) -> Splits:
         sample(train, source.rows, source.split_seed, "--rows"),
         sample(validation, source.validation_rows, source.split_seed, "--validation-rows"),
         classes,
+        source,
     )
 
 
@@ -74,14 +85,14 @@ def _matched(validation: Examples, train: Examples) -> Examples:
             f"{validation.source} has the text columns {validation.text_columns}, but "
             f"{train.source} has {train.text_columns}. Name them with --text."
         )
-    known = {label.casefold(): label for label in train.counts()}
+    known = {label_key(label): label for label in train.counts()}
     for row, label in enumerate(validation.labels):
-        if label.casefold() not in known:
+        if label_key(label) not in known:
             raise ValueError(
                 f"{validation.where(row)} has the label {shown(label)}, which training never sees: "
                 f"{train.source} has {', '.join(map(shown, list(known.values())[:20]))}."
             )
-    labels = [known[label.casefold()] for label in validation.labels]
+    labels = [known[label_key(label)] for label in validation.labels]
     return dataclasses.replace(validation, labels=labels)
 
 

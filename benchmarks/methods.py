@@ -1,0 +1,113 @@
+"""The time of a training step under each of the seven methods, in one run."""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.timing import describe_machine, markdown_table
+from floodingx_ext import probe_accordance
+from floodingx_ext.finetune._data.splits import DataSource, load_splits
+from floodingx_ext.finetune._learner import Learner
+from floodingx_ext.finetune._loop import make_job
+from floodingx_ext.finetune._methods import METHODS
+from floodingx_ext.finetune._methods.flooding import FloodingX, default_probe_every
+from floodingx_ext.finetune._schedule import Schedule
+from floodingx_ext.finetune._settings import TRAINING_METHODS, make_settings
+from floodingx_ext.finetune._team import Team
+
+SAMPLE = Path(__file__).parents[1] / "examples" / "sample.tsv"
+TRAINING_ROWS = {"sst2": 67_349, "qnli": 104_743, "mrpc": 3_668, "ag_news": 108_000, "imdb": 22_500}
+
+
+def _seconds(call: Callable[[], object], device: torch.device) -> float:
+    started = time.perf_counter()
+    call()
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter() - started
+
+
+def measure(model: str, file: Path, steps: int, device: torch.device) -> dict[str, Any]:
+    splits = load_splits(DataSource(file=file))
+    learners = {}
+    for method in TRAINING_METHODS:
+        # A level above the loss reverses every step, which is flooding's dearer case.
+        own: dict[str, Any] = {"flooding": {"level": 9}, "flooding-x": {"probe_every": 10**9}}
+        settings = make_settings(method, model=model, batch_size=32, **own.get(method, {}))
+        learners[method] = Learner(make_job(settings, splits, Team(device)), METHODS[method])
+        learners[method].step()
+    prober = learners["flooding-x"].method
+    assert isinstance(prober, FloodingX)
+    batches = prober.draw_batches(prober.settings.probe_batches)
+
+    def probe() -> None:
+        probe_accordance(prober.classifier.model, prober.probe_loss, batches)
+
+    seconds: dict[str, list[float]] = {method: [] for method in learners}
+    probe_seconds = []
+    for step in range(steps):  # in turns and on the same rows, so that each ratio is fair
+        for method in TRAINING_METHODS[:: 1 if step % 2 else -1]:
+            seconds[method].append(_seconds(learners[method].step, device))
+        if step % 4 == 0:
+            probe_seconds.append(_seconds(probe, device))
+
+    probe_in_steps = statistics.median(probe_seconds) / statistics.mean(seconds["plain"])
+    ratios = {
+        method: statistics.quantiles(
+            [own / plain for own, plain in zip(times, seconds["plain"], strict=True)],
+            method="inclusive",
+        )
+        for method, times in seconds.items()
+    }
+    defaults = make_settings("flooding-x")
+    intervals = {
+        name: default_probe_every(Schedule(defaults, rows), defaults.probe_batches)
+        for name, rows in TRAINING_ROWS.items()
+    }
+    return {
+        "machine": describe_machine(device),
+        "model": model,
+        "rows": len(splits.train),
+        "steps": steps,
+        "mean_seconds": {method: statistics.mean(times) for method, times in seconds.items()},
+        "quartiles_to_plain": ratios,
+        "probe_in_plain_steps": probe_in_steps,
+        "probe_every": intervals,
+        "flooding_x_with_probes": {
+            name: ratios["flooding-x"][1] + probe_in_steps / interval
+            for name, interval in intervals.items()
+        },
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--file", type=Path, default=SAMPLE, help="texts and labels")
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
+    args = parser.parse_args()
+    result = measure(args.model, args.file, args.steps, args.device)
+    (args.out / f"methods-{args.device.type}.json").write_text(json.dumps(result, indent=1) + "\n")
+    rows = [
+        (method, f"{result['mean_seconds'][method]:.3f}", f"{median:.2f} ({low:.2f}-{high:.2f})")
+        for method, (low, median, high) in result["quartiles_to_plain"].items()
+    ]
+    print(markdown_table(["method", "seconds a step", "x plain, without probes"], rows))
+    print(f"A probe takes as long as {result['probe_in_plain_steps']:.1f} plain steps.\n")
+    amortised = [
+        (name, result["probe_every"][name], f"{ratio:.2f}")
+        for name, ratio in result["flooding_x_with_probes"].items()
+    ]
+    print(markdown_table(["rows as in", "steps between probes", "Flooding-X, x plain"], amortised))
+
+
+if __name__ == "__main__":
+    main()
