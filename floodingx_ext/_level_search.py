@@ -46,7 +46,8 @@ class LevelSearch:
     Overfitting sets in where accordance turns from negative to positive and stays there. The
     training losses on either side bound the level, and their geometric mean is recommended. To
     count, the turn must have lasted ``patience`` readings, and where they have standard errors,
-    their mean must lie two of its standard errors above zero.
+    their mean must lie two of its standard errors above zero. ``threshold`` takes the place of
+    zero: -0.25 / (classes - 1) is the three-quarters rule, which turns earlier and more often.
 
     >>> search = LevelSearch()
     >>> for reading in [(1, 0.5, -0.7), (2, 0.16, -0.1), (3, 0.04, 0.2), (4, 0.01, 0.4)]:
@@ -56,7 +57,8 @@ class LevelSearch:
     (0.04, 0.08, 0.16)
     """
 
-    def __init__(self, patience: int = 2):
+    def __init__(self, patience: int = 2, *, threshold: float = 0.0):
+        self._threshold = _number(threshold, "threshold", -1, 1)
         self._patience = checked_count(patience, "patience", least=2)
         self._history: list[Reading] = []
 
@@ -91,39 +93,43 @@ class LevelSearch:
         """Return what the readings so far show. Later readings can overturn it."""
         history = tuple(self._history)
         turn = len(history)
-        while turn > 0 and history[turn - 1].accordance > 0:
+        while turn > 0 and history[turn - 1].accordance > self._threshold:
             turn -= 1
         objection = self._objection(history[:turn], history[turn:])
         if objection is not None:
             return _from_validation_loss(history, objection)
         before, after = history[turn - 1], history[turn]
         low, high = sorted((before.loss, after.loss))
+        turned = f"rose above {self._threshold:.3g}" if self._threshold else "turned positive"
         explanation = (
-            f"Accordance turned positive between steps {before.step} and {after.step}, "
+            f"Accordance {turned} between steps {before.step} and {after.step}, "
             f"and has stayed so for {len(history) - turn} readings."
         )
         level = math.sqrt(low * high) or high / 2
         return LevelResult("accordance", level, low, high, explanation, history)
 
-    def _objection(self, earlier: Sequence[Reading], positive: Sequence[Reading]) -> str | None:
-        if not positive:
+    def _objection(self, earlier: Sequence[Reading], turned: Sequence[Reading]) -> str | None:
+        threshold = self._threshold
+        line = f"{threshold:.3g}" if threshold else "zero"
+        high, low = (f"above {line}", f"below {line}") if threshold else ("positive", "negative")
+        if not turned:
             if not earlier:
                 return "There are no readings."
-            if all(reading.accordance <= 0 for reading in earlier):
+            if all(reading.accordance <= threshold for reading in earlier):
                 return (
-                    f"Accordance never turned positive, and was last {earlier[-1].accordance:+.2f}."
+                    f"Accordance never turned {high}, and was last {earlier[-1].accordance:+.2f}."
                 )
-            return "Accordance was positive for a while, but did not stay so."
-        if all(reading.accordance >= 0 for reading in earlier):
-            return "Accordance was never negative, so it has no turn to positive."
-        if len(positive) < self._patience:
+            return f"Accordance was {high} for a while, but did not stay so."
+        if all(reading.accordance >= threshold for reading in earlier):
+            return f"Accordance was never {low}, so it has no turn to {high}."
+        if len(turned) < self._patience:
             return (
-                f"Accordance has been positive for only {len(positive)} of the "
+                f"Accordance has been {high} for only {len(turned)} of the "
                 f"{self._patience} readings that a turn must last."
             )
-        noise = math.hypot(*(reading.standard_error or 0 for reading in positive))
-        if sum(reading.accordance for reading in positive) <= 2 * noise:
-            return "Accordance is positive, but within two standard errors of zero."
+        noise = math.hypot(*(reading.standard_error or 0 for reading in turned))
+        if sum(reading.accordance - threshold for reading in turned) <= 2 * noise:
+            return f"Accordance is {high}, but within two standard errors of {line}."
         return None
 
     def state_dict(self) -> dict[str, Any]:

@@ -53,12 +53,13 @@ class Flooding:
         probe_every: int | None = None,
         probe_batches: int = PROBE_BATCHES,
         patience: int = 3,
+        threshold: float = 0.0,
         process_group: Group = None,
     ):
         check_model(model)
         self._model, self._process_group = model, process_group
         self.level = fixed_level(level, "level")  # None while "auto" is still searching
-        self.search = LevelSearch(patience)
+        self.search = LevelSearch(patience, threshold=threshold)
         self._is_auto = self.level is None
         self._steps = 0
         self._since_probe = [0.0, 0]  # the sum of the finite losses, and their number

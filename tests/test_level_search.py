@@ -102,3 +102,18 @@ def test_bad_readings(reading, error, message):
 def test_a_patience_of_one_is_refused():
     with pytest.raises(ValueError, match="patience must be at least 2"):
         LevelSearch(patience=1)
+
+
+def test_a_threshold_takes_the_place_of_zero():
+    readings = [(1, 0.9, -0.8), (2, 0.4, -0.3), (3, 0.1, -0.2), (4, 0.05, -0.1)]
+    results = []
+    for threshold, error in ((0, 0.01), (-0.25, 0.01), (-0.25, 0.08), (-0.9, 0.01)):
+        search = LevelSearch(threshold=threshold)
+        for reading in readings:
+            search.update(*reading, standard_error=error)
+        results.append(search.result())
+    assert [result.level for result in results] == [None, pytest.approx(0.2), None, None]
+    assert "within two standard errors of -0.25" in results[2].explanation
+    assert "never below -0.9" in results[3].explanation
+    with pytest.raises(ValueError, match="threshold must be"):
+        LevelSearch(threshold=2)

@@ -1,5 +1,6 @@
 """Carries out the study's runs. Each leaves a small result file, and is skipped once it has."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Callable, Iterator
@@ -9,16 +10,19 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from benchmarks.overfitting.plan import CASES, GRID_CASE, LEVELS, RESULTS, VALIDATION_ROWS, Case
+from benchmarks.overfitting import plan
+from benchmarks.overfitting.plan import GRID_CASE, Case
+from benchmarks.overfitting.replay import Curve, search_result
 from floodingx_ext import probe_accordance
-from floodingx_ext.finetune._loop import train
+from floodingx_ext.finetune._loop import make_job, train
+from floodingx_ext.finetune._methods.ascent import SAMPLE, direction
 from floodingx_ext.finetune._methods.flooding import Search
 from floodingx_ext.finetune._methods.plain import Event
 from floodingx_ext.finetune._run_folder import LOG
-from floodingx_ext.finetune._settings import SEARCH
+from floodingx_ext.finetune._settings import RULES, SEARCH
 from floodingx_ext.finetune._team import Team
 
-Work = Callable[[Path], dict[str, Any]]
+Result = dict[str, Any]
 
 
 class SearchWithHalfProbe(Search):
@@ -34,43 +38,83 @@ class SearchWithHalfProbe(Search):
         return readings
 
 
-def _search(case: Case, seed: int, data: Path | None, team: Team, folder: Path) -> dict[str, Any]:
-    settings = case.settings(SEARCH, seed, probe_every=case.probe_every, probe_batches=8)
-    method = SearchWithHalfProbe if case.is_for_tuning else Search
-    train(settings, case.splits(data, seed, VALIDATION_ROWS), folder, team, method_type=method)
-    events = map(json.loads, (folder / LOG).read_text().splitlines())
-    readings = [event for event in events if event["event"] == "reading"]
-    columns = [name for name in readings[0] if name != "event"]
-    return {name: [round(reading[name], 5) for reading in readings] for name in columns}
+@dataclasses.dataclass(frozen=True)
+class Study:
+    data: Path | None
+    work: Path  # for the models
+    results: Path
+    team: Team
 
+    def run_missing(self) -> None:
+        """Several processes may run this at once: each takes the runs that no other has."""
+        self.work.mkdir(parents=True, exist_ok=True)
+        self.results.mkdir(parents=True, exist_ok=True)
+        for name, run in self._runs():
+            try:
+                with FileLock(self.work / f"{name}.lock", timeout=0):
+                    if not (path := self.results / f"{name}.json").exists():
+                        print(name, flush=True)
+                        path.write_text(json.dumps(run(self.work / name)) + "\n")
+            except Timeout:
+                continue
 
-def _flooded(
-    seed: int, level: float, data: Path | None, team: Team, folder: Path
-) -> dict[str, Any]:
-    settings = GRID_CASE.settings("flooding", seed, level=level)
-    train(settings, GRID_CASE.splits(data, seed, 2), folder, team)
-    return {}
+    def _runs(self) -> Iterator[tuple[str, Callable[[Path], Result]]]:
+        for case in plan.CASES:
+            for seed in case.seeds:
+                yield f"{case.name}-seed{seed}", functools.partial(self._search, case, seed)
+        for seed in GRID_CASE.seeds:
+            yield f"grid-0-seed{seed}", functools.partial(self._unflooded, seed)
+            for level in plan.LEVELS:
+                run = functools.partial(self._flooded, "flooding", seed, level=level)
+                yield f"grid-{level}-seed{seed}", run
+        for rule in RULES:
+            for seed in GRID_CASE.seeds:
+                run = functools.partial(self._flooded, "flooding-x", seed, rule=rule)
+                yield f"one-run-{rule}-seed{seed}", run
+                yield f"two-runs-{rule}-seed{seed}", functools.partial(self._second_run, seed, rule)
 
+    def _search(self, case: Case, seed: int, folder: Path) -> Result:
+        settings = case.settings(SEARCH, seed, probe_every=case.probe_every, probe_batches=8)
+        splits = case.splits(self.data, seed, plan.VALIDATION_ROWS)
+        method = SearchWithHalfProbe if case.is_for_tuning else Search
+        train(settings, splits, folder, self.team, method_type=method)
+        events = map(json.loads, (folder / LOG).read_text().splitlines())
+        readings = [event for event in events if event["event"] == "reading"]
+        columns = [name for name in readings[0] if name != "event"]
+        return {name: [round(reading[name], 5) for reading in readings] for name in columns}
 
-def _work(data: Path | None, team: Team) -> Iterator[tuple[str, Work]]:
-    for case in CASES:
-        for seed in case.seeds:
-            yield f"{case.name}-seed{seed}", functools.partial(_search, case, seed, data, team)
-    for seed in GRID_CASE.seeds:
-        for level in LEVELS:
-            yield f"grid-{level}-seed{seed}", functools.partial(_flooded, seed, level, data, team)
+    def _unflooded(self, seed: int, folder: Path) -> Result:
+        searched = self.work / f"{GRID_CASE.name}-seed{seed}"  # a search trains as plain does
+        if (searched / "result.json").exists():
+            return {"level": None, **self._scores(searched, seed)}
+        return self._flooded("plain", seed, folder)
 
+    def _second_run(self, seed: int, rule: str, folder: Path) -> Result:
+        level = search_result(Curve.load(self.results, GRID_CASE, seed), rule).level
+        return self._flooded("flooding", seed, folder, level=level)
 
-def run_missing(data: Path | None, folder: Path, device: torch.device) -> None:
-    """Several processes may run this at once: each takes the runs that no other has."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, work in _work(data, Team(device)):
-        try:
-            with FileLock(folder / f"{name}.lock", timeout=0):
-                if not (path := RESULTS / f"{name}.json").exists():
-                    print(name, flush=True)
-                    result = work(folder / name)
-                    if result:
-                        path.write_text(json.dumps(result) + "\n")
-        except Timeout:
-            continue
+    def _flooded(self, method: str, seed: int, folder: Path, **options: Any) -> Result:
+        splits = GRID_CASE.splits(self.data, seed, validation_rows=2)
+        result = train(GRID_CASE.settings(method, seed, **options), splits, folder, self.team)
+        return {"level": result.get("flood_level"), **self._scores(folder, seed)}
+
+    def _scores(self, model: Path, seed: int) -> Result:
+        """Score on all validation rows: as they are, and after one step up their gradient."""
+        settings = dataclasses.replace(GRID_CASE.settings("plain", seed), model=str(model))
+        job = make_job(settings, GRID_CASE.splits(self.data, seed, None), self.team)
+        classifier, examples = job.classifier, job.splits.validation
+        classifier.model.eval().requires_grad_(False)
+        rows = sorted(range(len(examples)), key=lambda row: len(examples.texts[row][0]))
+        sums = torch.zeros(3)
+        for start in range(0, len(rows), 16):
+            batch = classifier.encode(examples, rows[start : start + 16])
+            labels, width = batch["labels"], classifier.word_embeddings.shape[1]
+            delta = torch.zeros(*batch["input_ids"].shape, width, device=labels.device)
+            logits = classifier.forward(batch, delta.requires_grad_()).logits
+            loss = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+            step = plan.PERTURBATION * direction(torch.autograd.grad(loss, delta)[0], SAMPLE)
+            is_right = logits.argmax(1) == labels
+            stays_right = is_right & (classifier.forward(batch, step).logits.argmax(1) == labels)
+            sums += torch.tensor([loss.item(), is_right.sum(), stays_right.sum()])
+        names = ("validation_loss", "accuracy", "perturbed_accuracy")
+        return {name: round(s / len(rows), 5) for name, s in zip(names, sums.tolist(), strict=True)}

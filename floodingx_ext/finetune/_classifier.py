@@ -25,18 +25,10 @@ class Classifier:
         self.scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
 
     def encode(self, examples: Examples, rows: Sequence[int]) -> Batch:
-        has_segments = getattr(self.model.config, "type_vocab_size", 0) > 1
-        encoded = self.tokenizer(
-            *map(list, zip(*(examples.texts[row] for row in rows), strict=True)),
-            padding=True,
-            truncation=True,
-            max_length=self.max_length,
-            return_attention_mask=True,
-            return_token_type_ids=has_segments or None,  # some tokenizers leave them out unasked
-        )
+        texts = [examples.texts[row] for row in rows]
         labels = [self.model.config.label2id[examples.labels[row]] for row in rows]
-        fields = {**encoded, "labels": labels}
-        return {name: torch.tensor(values, device=self.device) for name, values in fields.items()}
+        inputs = model_inputs(self.model, self.tokenizer, texts, self.max_length)
+        return {**inputs, "labels": torch.tensor(labels, device=self.device)}
 
     def forward(self, batch: Batch, perturbation: Tensor | None = None, **options: bool) -> Any:
         """Run the model, with ``perturbation`` added to the word embeddings."""
@@ -105,11 +97,26 @@ class Classifier:
         return sum(len(ids) > self.max_length for ids in encoded["input_ids"]) / len(texts)
 
 
+def model_inputs(
+    model: Any, tokenizer: Any, texts: Sequence[Sequence[str]], max_length: int
+) -> Batch:
+    """Tokenise rows of one text or two, padded to the longest of them."""
+    has_segments = getattr(model.config, "type_vocab_size", 0) > 1
+    encoded = tokenizer(
+        *map(list, zip(*texts, strict=True)),
+        padding=True,
+        truncation=True,
+        max_length=max_length,
+        return_attention_mask=True,
+        return_token_type_ids=has_segments or None,  # some tokenizers leave them out unasked
+    )
+    return {name: torch.tensor(ids, device=model.device) for name, ids in encoded.items()}
+
+
 def load_classifier(settings: Settings, classes: list[str], device: torch.device) -> Classifier:
     import transformers
 
-    transformers.logging.set_verbosity_error()  # a new head is expected, not worth a report
-    transformers.logging.disable_progress_bar()
+    quiet_transformers()
     try:
         config = transformers.AutoConfig.from_pretrained(settings.model)
         config.id2label = dict(enumerate(_in_head_order(classes, config)))
@@ -123,11 +130,22 @@ def load_classifier(settings: Settings, classes: list[str], device: torch.device
         raise ValueError(f"--model {settings.model} could not be loaded: {error}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers 5 makes up an empty one
         raise ValueError(f"--model {settings.model} has no tokenizer files.")
+    ensure_padding(model, tokenizer)
+    return Classifier(model.train(), tokenizer, settings, device)
+
+
+def quiet_transformers() -> None:
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # a new head is expected, not worth a report
+    transformers.logging.disable_progress_bar()
+
+
+def ensure_padding(model: Any, tokenizer: Any) -> None:
     if tokenizer.pad_token is None:  # GPT-2 and its kin
         tokenizer.pad_token = tokenizer.eos_token
     if getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = tokenizer.pad_token_id
-    return Classifier(model.train(), tokenizer, settings, device)
 
 
 def _in_head_order(classes: list[str], config: Any) -> list[str]:

@@ -15,7 +15,7 @@ def draw_search(readings: Sequence[Record], search: Record, path: Path) -> Figur
     figure = Figure(figsize=(7.5, 6), layout="constrained")  # not pyplot, which wants a display
     losses, accordance = figure.subplots(2, sharex=True)
     draw_losses(losses, readings)
-    draw_accordance(accordance, readings)
+    draw_accordance(accordance, readings, search["threshold"])
     if search["source"] is None:
         losses.set_title("No flood level")
     else:
@@ -43,10 +43,12 @@ def draw_losses(axes: Axes, readings: Sequence[Record]) -> None:
     )
 
 
-def draw_accordance(axes: Axes, readings: Sequence[Record]) -> None:
+def draw_accordance(axes: Axes, readings: Sequence[Record], threshold: float) -> None:
     steps, values = _column(readings, "step"), _column(readings, "accordance")
     errors = _column(readings, "standard_error")
     low, high = ([v + k * e for v, e in zip(values, errors, strict=True)] for k in (-2, 2))
     axes.plot(steps, values, ".-", color="C4", label="accordance")
     axes.fill_between(steps, low, high, color="C4", alpha=0.2, label="±2 standard errors")
     axes.axhline(0, color="black", linewidth=0.8)
+    if threshold:
+        axes.axhline(threshold, color="black", linewidth=0.8, linestyle=":", label="threshold")

@@ -10,14 +10,14 @@ _SECONDS_BETWEEN_LINES = 60
 
 
 class Progress:
-    def __init__(self, steps: int, steps_done: int, is_shown: bool):
+    def __init__(self, steps: int, steps_done: int, is_shown: bool, unit: str = "step"):
         self._steps, self._first_step, self._step = steps, steps_done, steps_done
-        self._is_shown = is_shown
+        self._is_shown, self._unit = is_shown, unit
         self._started = self._last_line = time.monotonic()
         self._bar = tqdm(
             total=steps,
             initial=steps_done,
-            unit="step",
+            unit=unit,
             smoothing=0,  # the mean over the run, so that probes and validation count
             disable=not (is_shown and sys.stderr.isatty()),
         )
@@ -34,7 +34,7 @@ class Progress:
         rate = (self._last_line - self._started) / max(self._step - self._first_step, 1)
         left = tqdm.format_interval(rate * (self._steps - self._step))
         shown = [f"{name} {value:.4g}" for name, value in numbers.items() if type(value) is float]
-        self.say("  ".join([f"step {self._step}/{self._steps}", *shown, f"{left} left"]))
+        self.say("  ".join([f"{self._unit} {self._step}/{self._steps}", *shown, f"{left} left"]))
 
     def say(self, message: str) -> None:
         if self._is_shown:

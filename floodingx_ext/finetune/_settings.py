@@ -5,8 +5,11 @@ from typing import Any
 
 SEARCH = "find-level"  # not a method to train with: plain training that takes readings
 
+# Where accordance must rise past, as a share of its value before any learning, -1 / (classes - 1).
+RULES = {"zero": 0.0, "three-quarters": 0.25}
+
 _SHARED = {"batch_size": 32, "epochs": 10, "warmup": "10%", "weight_decay": 0.01, "clip": 0.0}
-_PROBING = {"probe_every": None, "probe_batches": 8, "patience": 3}
+_PROBING = {"probe_every": None, "probe_batches": 8, "patience": 2, "rule": "zero"}
 _ASCENT = {"adv_steps": 3, "adv_step_size": 0.03, "adv_init": 0.05, "adv_bound": 0.0, "clip": 1.0}
 _SHORT = {"batch_size": 16, "epochs": 5, "warmup": "500"}
 
@@ -22,7 +25,7 @@ METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
     | _ASCENT
     | _SHORT
     | {"adv_step_size": 0.04, "adv_init": 0.08, "info_beta": 0.005, "info_gamma": 0.005},
-    SEARCH: _SHARED | _PROBING | {"patience": 2},
+    SEARCH: _SHARED | _PROBING,
 }
 TRAINING_METHODS = [method for method in METHOD_DEFAULTS if method != SEARCH]
 
@@ -45,6 +48,7 @@ class Settings:
     probe_every: int | None = None
     probe_batches: int = 0
     patience: int = 0
+    rule: str = "zero"
     adv_steps: int = 0
     adv_step_size: float = 0.0
     adv_init: float = 0.0
@@ -56,6 +60,10 @@ class Settings:
         """Return the settings that this method uses."""
         unused = _methods_by_setting().keys() - METHOD_DEFAULTS[self.method].keys()
         return {key: value for key, value in dataclasses.asdict(self).items() if key not in unused}
+
+
+def rule_threshold(rule: str, classes: int) -> float:
+    return 0.0 - RULES[rule] / (classes - 1)
 
 
 def _methods_by_setting() -> dict[str, list[str]]:
@@ -73,12 +81,25 @@ def flag(setting: str) -> str:
 def make_settings(method: str, **given: Any) -> Settings:
     """Fill in the method's defaults. None counts as not given."""
     given = {name: value for name, value in given.items() if value is not None}
-    for name, methods in _methods_by_setting().items():
-        if name in given and method not in methods:
-            users = ", ".join(user for user in methods if user != SEARCH)
-            raise ValueError(f"{flag(name)} has no effect with {method}; it belongs to {users}.")
-    if method == "flooding" and "level" not in given:
-        raise ValueError(
-            "--method flooding needs --level. Get one from find-level, or use --method flooding-x."
+    return settings_for_each([method], given)[0]
+
+
+def settings_for_each(methods: list[str], given: dict[str, Any]) -> list[Settings]:
+    """Give each method those of the ``given`` settings that it takes."""
+    users = _methods_by_setting()
+    for name in given.keys() & users.keys():
+        if not set(methods) & set(users[name]):
+            raise ValueError(
+                f"{flag(name)} has no effect with {', '.join(methods)}; it belongs to "
+                f"{', '.join(user for user in users[name] if user != SEARCH)}."
+            )
+    if "flooding" in methods and "level" not in given:
+        raise ValueError("flooding needs --level. Get one from find-level, or use flooding-x.")
+    return [
+        Settings(
+            method=method,
+            **METHOD_DEFAULTS[method]
+            | {name: value for name, value in given.items() if method in users.get(name, methods)},
         )
-    return Settings(method=method, **(METHOD_DEFAULTS[method] | given))
+        for method in methods
+    ]

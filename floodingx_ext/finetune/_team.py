@@ -59,7 +59,7 @@ class Team:
 
 @contextlib.contextmanager
 def join_team(device_name: str | None) -> Iterator[Team]:
-    device = _device(device_name)
+    device = choose_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
@@ -72,7 +72,7 @@ def join_team(device_name: str | None) -> Iterator[Team]:
         yield Team(device, dist.get_rank(), dist.get_world_size())
 
 
-def _device(name: str | None) -> torch.device:
+def choose_device(name: str | None) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
         device = torch.device(name or accelerator or "cpu")

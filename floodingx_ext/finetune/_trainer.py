@@ -29,6 +29,7 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
         probe_every: int | None = None,
         probe_batches: int = PROBE_BATCHES,
         patience: int = 3,
+        threshold: float = 0.0,
         **kwargs: Any,
     ):
         fixed_level(flood_level, "flood_level")
@@ -38,11 +39,8 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
                 "FloodingTrainer cannot reverse a step under DeepSpeed, which hides .grad."
             )
         self._flood_level = flood_level
-        self._probe_every, self._probe_batches, self._patience = (
-            probe_every,
-            probe_batches,
-            patience,
-        )
+        self._probe_every, self._probe_batches = probe_every, probe_batches
+        self._patience, self._threshold = patience, threshold
         self.flooding: Flooding | None = None
         self._step_losses: list[Tensor] = []
         self._row_weights: list[float] = []
@@ -95,6 +93,7 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
             probe_every=probe_every,
             probe_batches=self._probe_batches,
             patience=self._patience,
+            threshold=self._threshold,
         )
         if (saved := self.state.stateful_callbacks.get(_STATE_KEY)) is not None:
             self.flooding.load_state_dict(saved)

@@ -11,8 +11,10 @@ import transformers
 
 from floodingx_ext.finetune._learner import Learner
 from floodingx_ext.finetune._methods import METHODS
+from floodingx_ext.finetune._methods.flooding import default_probe_every
 from floodingx_ext.finetune._plot import draw_search
-from floodingx_ext.finetune._settings import TRAINING_METHODS
+from floodingx_ext.finetune._schedule import Schedule
+from floodingx_ext.finetune._settings import TRAINING_METHODS, make_settings
 from tests.finetune.helpers import (
     assert_same_run,
     job_for,
@@ -150,6 +152,20 @@ def test_find_level_prints_a_command_that_works_as_printed(floodingx, quick, tmp
     assert_same_run(tmp_path / f"search-{level}", tmp_path / "by-hand")
 
 
+def test_the_three_quarters_rule_turns_earlier(floodingx, quick, tmp_path):
+    found = {}
+    for rule, words in (("zero", "turned positive"), ("three-quarters", "rose above -0.25")):
+        flags = ["--epochs=20", "--probe-every=9", "--rule", rule, "--output", rule]
+        assert words in floodingx("train", *quick, *flags)
+        found[rule] = next(e["step"] for e in log_of(tmp_path / rule) if e["event"] == "level")
+    assert found["three-quarters"] <= found["zero"]
+
+
+@pytest.mark.parametrize(("rows", "interval"), [(67_349, 526), (3_668, 112), (640, 20), (2, 1)])
+def test_probes_are_spaced_by_the_size_of_the_run(rows, interval):
+    assert default_probe_every(Schedule(make_settings("flooding-x"), rows), 8) == interval
+
+
 def test_find_level_says_when_it_finds_none(floodingx, quick):
     printed = floodingx("find-level", *quick, "--epochs=1", "--probe-every=1000")
     assert "No flood level" in printed
@@ -160,7 +176,7 @@ def test_the_plot_shows_the_readings_the_error_band_and_the_range(tmp_path):
     names = ("step", "loss", "validation_loss", "accordance", "standard_error")
     rows = [(1, 0.5, 0.6, -0.5, 0.1), (2, 0.1, None, 0.25, 0.05)]
     readings = [dict(zip(names, row, strict=True)) for row in rows]
-    search = {"source": "accordance", "low": 0.1, "level": 0.2, "high": 0.5}
+    search = {"source": "accordance", "low": 0.1, "level": 0.2, "high": 0.5, "threshold": 0}
     losses, accordance = draw_search(readings, search, tmp_path / "plot.png").axes
     assert list(losses.lines[0].get_ydata()) == [0.5, 0.1]
     assert list(losses.lines[1].get_ydata()) == pytest.approx([0.6, math.nan], nan_ok=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from floodingx_ext.finetune._commands import flag_types as types
 from floodingx_ext.finetune._data.named import DATASETS
 from floodingx_ext.finetune._data.splits import DataSource
 from floodingx_ext.finetune._data.table import ReadOptions
-from floodingx_ext.finetune._settings import METHOD_DEFAULTS, Settings, flag
+from floodingx_ext.finetune._settings import METHOD_DEFAULTS, RULES, Settings, flag
 
+_CHOICES = {"precision": list(PRECISIONS), "rule": list(RULES)}
 _SETTINGS: dict[str, tuple[Any, str]] = {
     "model": (str, "a Hugging Face name or folder"),
     "epochs": (types.whole(1), "passes over the rows"),
@@ -29,6 +30,7 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "probe_every": (types.whole(1), "steps between readings of accordance (default: by run size)"),
     "probe_batches": (types.whole(2), "batches a reading"),
     "patience": (types.whole(2), "readings that a turn must last"),
+    "rule": (str, "what accordance must pass; zero is the paper's"),
     "adv_steps": (types.whole(1), "K, the ascents of PGD and the passes of the others"),
     "adv_step_size": (types.non_negative, "alpha, the length of an ascent"),
     "adv_init": (types.non_negative, "m, the size of the random start"),
@@ -62,20 +64,22 @@ def add_data_flags(parser: ArgumentParser) -> None:
     add_reading_flags(parser)
 
 
-def add_setting_flags(parser: ArgumentParser, methods: Sequence[str]) -> None:
+def add_setting_flags(
+    parser: ArgumentParser, methods: Sequence[str], without: Collection[str] = ()
+) -> None:
     add = parser.add_argument_group("training").add_argument
     for field in dataclasses.fields(Settings):
         is_by_method = any(field.name in defaults for defaults in METHOD_DEFAULTS.values())
         by_method = {m: METHOD_DEFAULTS[m].get(field.name, dataclasses.MISSING) for m in methods}
         values = {m: value for m, value in by_method.items() if value is not dataclasses.MISSING}
-        if field.name == "method" or (is_by_method and not values):
+        if field.name in ("method", *without) or (is_by_method and not values):
             continue
         parse, summary = _SETTINGS[field.name]
         add(
             flag(field.name),
             type=parse,
-            choices=PRECISIONS if field.name == "precision" else None,
-            metavar={"model": "NAME", "precision": None}.get(field.name, "N"),
+            choices=_CHOICES.get(field.name),
+            metavar=None if field.name in _CHOICES else "NAME" if parse is str else "N",
             help=(summary + _defaults(values or {"": field.default})).replace("%", "%%"),
         )
 

@@ -9,11 +9,12 @@ from floodingx_ext.finetune._data.examples import Examples, examples_of, read_ex
 from floodingx_ext.finetune._data.files import JSON_SUFFIXES, PARQUET_SUFFIXES, read_text
 from floodingx_ext.finetune._data.table import ReadOptions, Table, shown
 
-Split = Literal["train", "validation"]
+Split = Literal["train", "validation", "test"]
 
 
 @dataclasses.dataclass(frozen=True)
 class NamedSet:
+    title: str
     hub: tuple[str, ...]
     classes: tuple[str, ...]  # in the order of the hub's label numbers
     texts: int
@@ -21,15 +22,19 @@ class NamedSet:
 
 
 DATASETS = {
-    "sst2": NamedSet(("nyu-mll/glue", "sst2"), ("negative", "positive"), 1, True),
-    "qnli": NamedSet(("nyu-mll/glue", "qnli"), ("entailment", "not_entailment"), 2, True),
-    "mrpc": NamedSet(("nyu-mll/glue", "mrpc"), ("not_equivalent", "equivalent"), 2, True),
+    "sst2": NamedSet("SST-2", ("nyu-mll/glue", "sst2"), ("negative", "positive"), 1, True),
+    "qnli": NamedSet("QNLI", ("nyu-mll/glue", "qnli"), ("entailment", "not_entailment"), 2, True),
+    "mrpc": NamedSet("MRPC", ("nyu-mll/glue", "mrpc"), ("not_equivalent", "equivalent"), 2, True),
     "ag_news": NamedSet(
-        ("fancyzhx/ag_news",), ("World", "Sports", "Business", "Sci/Tech"), 1, False
+        "AG News", ("fancyzhx/ag_news",), ("World", "Sports", "Business", "Sci/Tech"), 1, False
     ),
-    "imdb": NamedSet(("stanfordnlp/imdb",), ("negative", "positive"), 1, False),
+    "imdb": NamedSet("IMDB", ("stanfordnlp/imdb",), ("negative", "positive"), 1, False),
 }
-_FILE_WORDS = {"train": {"train"}, "validation": {"dev", "validation", "valid", "val"}}
+_FILE_WORDS = {
+    "train": {"train"},
+    "validation": {"dev", "validation", "valid", "val"},
+    "test": {"test"},
+}
 _SUFFIXES = (".tsv", ".csv", ".txt", *JSON_SUFFIXES, *PARQUET_SUFFIXES)
 
 
@@ -68,7 +73,7 @@ def from_folder(name: str, folder: Path, split: Split, options: ReadOptions) -> 
     if len(found) > 1:
         raise ValueError(
             f"{folder} has several {split} files: {', '.join(path.name for path in found)}. "
-            f"Choose one with {'--file' if split == 'train' else '--validation-file'}."
+            f"Choose one with {'--validation-file' if split == 'validation' else '--file'}."
         )
     if not found and split == "train":
         raise ValueError(

@@ -32,6 +32,12 @@ class DataSource:
         fields = dataclasses.asdict(self).items()
         return {k: str(v.resolve()) if isinstance(v, Path) else v for k, v in fields}
 
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "DataSource":
+        paths = {k: Path(stored[k]) for k in ("data_dir", "file", "validation_file") if stored[k]}
+        options = ReadOptions(**stored["options"] | {"text": tuple(stored["options"]["text"])})
+        return cls(**{**stored, **paths, "options": options})
+
 
 @dataclasses.dataclass(frozen=True)
 class Splits:

@@ -12,8 +12,20 @@ from floodingx_ext._one_run import PROBES_PER_EPOCH, Flooding
 from floodingx_ext.finetune._classifier import Batch
 from floodingx_ext.finetune._job import Job
 from floodingx_ext.finetune._methods.plain import Event, Method
+from floodingx_ext.finetune._schedule import Schedule
+from floodingx_ext.finetune._settings import rule_threshold
 
 _FP16_PROBE_SCALE = 1024  # keeps small gradients from vanishing, and changes no cosine
+_STEPS_PER_PROBED_BATCH = 14  # a probed batch costs a little over a step, so under 10% in all
+_LEAST_READINGS, _LEAST_READINGS_OF_A_SEARCH = 10, 16  # see docs/overfitting.md
+
+
+def default_probe_every(schedule: Schedule, probe_batches: int) -> int:
+    """Four times an epoch, or as often as is cheap. A short run pays more, for enough readings."""
+    cheap = max(
+        schedule.steps_per_epoch // PROBES_PER_EPOCH, _STEPS_PER_PROBED_BATCH * probe_batches
+    )
+    return max(min(cheap, schedule.steps // _LEAST_READINGS), 1)
 
 
 class FixedFlooding(Method):
@@ -58,10 +70,15 @@ class FloodingX(FixedFlooding):
             probe_every=self.probe_every,
             probe_batches=self.settings.probe_batches,
             patience=patience,
+            threshold=self._threshold,
         )
 
     def _default_probe_every(self) -> int:
-        return max(self.job.schedule.steps_per_epoch // PROBES_PER_EPOCH, 1)
+        return default_probe_every(self.job.schedule, self.settings.probe_batches)
+
+    @property
+    def _threshold(self) -> float:
+        return rule_threshold(self.settings.rule, len(self.job.splits.classes))
 
     def draw_batches(self, count: int) -> list[Batch]:
         train = self.job.splits.train
@@ -106,8 +123,13 @@ class Search(FloodingX):
     validates_itself = True
 
     def _make_flooding(self) -> Flooding:
-        self.search = LevelSearch(self.settings.patience)
+        self.search = LevelSearch(self.settings.patience, threshold=self._threshold)
         return self._probing(patience=sys.maxsize)
+
+    def _default_probe_every(self) -> int:
+        schedule = self.job.schedule
+        quarter_epoch = schedule.steps_per_epoch // PROBES_PER_EPOCH
+        return max(min(quarter_epoch, schedule.steps // _LEAST_READINGS_OF_A_SEARCH), 1)
 
     def finish_step(self, step: int, loss: float) -> list[Event]:
         events = super().finish_step(step, loss)
@@ -129,7 +151,7 @@ class Search(FloodingX):
     def outcome(self) -> dict[str, Any]:
         result = self.search.result()
         readings = list(map(dataclasses.asdict, result.history))
-        return {"search": _summary(result), "readings": readings}
+        return {"search": {**_summary(result), "threshold": self._threshold}, "readings": readings}
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "search": self.search.state_dict()}
