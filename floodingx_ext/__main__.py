@@ -11,6 +11,12 @@ _COMMANDS = {
     "train": ("finetune._commands.train", "train", "fine-tune a text classifier"),
     "find-level": ("finetune._commands.find_level", "train", "find a flood level in one plain run"),
     "inspect": ("finetune._commands.inspect", "train", "show how a data file is read"),
+    "attack": ("robustness._commands.attack", "attack", "measure a classifier's robustness"),
+    "table": (
+        "robustness._commands.table",
+        "attack",
+        "train and attack a grid, for the paper's table",
+    ),
     "info": ("_info", None, "show what was built, and each device's path"),
 }
 

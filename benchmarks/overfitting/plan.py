@@ -16,7 +16,7 @@ MODELS = {
 SEEDS = (0, 1, 2)
 LEVELS = (0.02, 0.05, 0.1, 0.2, 0.4)
 VALIDATION_ROWS = 200
-PERTURBATION = 0.05  # the length of the step on the word embeddings that tests the grid's models
+PERTURBATION = 0.1  # the length of the step on the word embeddings that tests the grid's models
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,15 +16,12 @@ class Learner:
         self.method = method_type(job)
         model_parameters = [p for p in job.classifier.model.parameters() if p.requires_grad]
         self._parameters = model_parameters + self.method.parameters()
-        self._optimizer = torch.optim.AdamW(
-            [  # biases and normalisation weights do not decay
-                {"params": [p for p in self._parameters if p.ndim > 1]},
-                {"params": [p for p in self._parameters if p.ndim <= 1], "weight_decay": 0.0},
-            ],
-            weight_decay=job.settings.weight_decay,
-            eps=1e-8,
-            fused=True,
-        )
+        groups: list[dict[str, Any]] = [  # biases and normalisation weights do not decay
+            {"params": [p for p in self._parameters if p.ndim > 1]},
+            {"params": [p for p in self._parameters if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        decay = job.settings.weight_decay
+        self._optimizer = torch.optim.AdamW(groups, weight_decay=decay, eps=1e-8, fused=True)
         self.steps_done = 0
         self._losses: list[float] = []
 

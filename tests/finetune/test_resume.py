@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -161,6 +162,19 @@ def test_a_damaged_checkpoint_is_named(run, tmp_path):
     path = tmp_path / "out/checkpoint.pt"
     path.write_bytes(path.read_bytes()[:2000])
     assert "checkpoint.pt cannot be read" in run("out", fails=True)
+
+
+@pytest.mark.parametrize("method", ["flooding-x", "tavat", "infobert"])
+def test_a_stored_run_of_format_1_resumes(floodingx, small_model, tmp_path, monkeypatch, method):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "rows.csv")
+    shutil.copytree(small_model, "model")
+    shutil.copytree(ROOT / f"tests/stored/run-1-{method}", "out")
+    before = log_of(tmp_path / "out")
+    floodingx(*command("model", Path(), method, "--output=out"))
+    assert "Resuming after step 7" in floodingx.err
+    assert log_of(tmp_path / "out")[: len(before)] == before
+    assert result_of(tmp_path / "out")["steps"] == 15
 
 
 # With 33 training rows, an epoch's last batch leaves the second process none.

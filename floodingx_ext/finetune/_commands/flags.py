@@ -109,7 +109,7 @@ def given(args: Namespace, fields_of: type) -> dict[str, Any]:
 def read_options(args: Namespace) -> ReadOptions:
     if len(args.text or ()) > 2:
         raise ValueError(f"--text names {len(args.text)} columns, but a row has one text or two.")
-    return ReadOptions(**given(args, ReadOptions) | {"text": tuple(args.text or ())})
+    return dataclasses.replace(ReadOptions(**given(args, ReadOptions)), text=tuple(args.text or ()))
 
 
 def data_source(args: Namespace) -> DataSource:

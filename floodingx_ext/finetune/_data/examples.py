@@ -161,11 +161,7 @@ def _label(table: Table, row: int, column: int) -> str:
 
 
 def label_key(label: str) -> str:
-    """Return what spellings of one label share.
-
-    >>> label_key("Positive."), label_key("C++")
-    ('positive', 'c++')
-    """
+    """Return what spellings of one label share: "Positive." is "positive", but "C++" not "c"."""
     plain = unicodedata.normalize("NFKC", label).casefold()
     return plain.strip("\ufeff\u200b").removesuffix(".") or plain
 

@@ -27,9 +27,5 @@ PAIRS = (
 
 
 def key(name: str) -> str:
-    """Return the name without its case, spaces and punctuation.
-
-    >>> key("#1 String"), key("Gold_Label")
-    ('1string', 'goldlabel')
-    """
+    """Return the name without its case, spaces and punctuation: "#1 String" is "1string"."""
     return re.sub(r"[\W_]", "", name.casefold()) or name

@@ -144,7 +144,7 @@ def _csv_records(source: str, lines: list[str], start: int, separator: str) -> R
 
 
 def _collect(source: str, records: Records, separator: str) -> Table:
-    rows, positions, width = [], [], 0
+    rows, positions, width = list[list[str]](), list[int](), 0
     for line, cells in records:
         if not "".join(cells).strip():
             continue

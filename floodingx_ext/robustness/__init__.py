@@ -1,0 +1,1 @@
+"""The ``attack`` and ``table`` commands. They need the extra ``[attack]``."""

@@ -1,0 +1,33 @@
+"""Writes users' text into spreadsheets, Markdown and LaTeX so that it stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+
+
+def as_csv(rows: Iterable[Sequence[object]]) -> str:
+    """A text that a spreadsheet would run as a formula gets an apostrophe before it."""
+
+    def cell(value: object) -> object:
+        is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
+        return f"'{value}" if is_formula else value
+
+    text = io.StringIO()
+    # Quoted, so that a spreadsheet that splits at semicolons finds no formula inside a text.
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(cell, row) for row in rows)
+    return "\ufeff" + text.getvalue()  # without the mark, Excel misreads UTF-8
+
+
+def as_markdown(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(text.split()))
+
+
+def as_latex(text: str) -> str:
+    def escaped(match: re.Match[str]) -> str:
+        return _LATEX.get(match[0], f"\\{match[0]}")
+
+    return re.sub(r"[\\~^<>|\[*&%$#_{}]", escaped, " ".join(text.split()))

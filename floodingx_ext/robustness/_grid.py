@@ -1,0 +1,91 @@
+"""Trains and attacks the cells of a table. One that fails is recorded, and the rest go on."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from floodingx_ext.finetune._data.splits import Splits
+from floodingx_ext.finetune._loop import train
+from floodingx_ext.finetune._output_folder import RESULT, FolderInUseError
+from floodingx_ext.finetune._settings import Settings
+from floodingx_ext.finetune._team import Team
+from floodingx_ext.robustness._attacks import AttackSettings
+from floodingx_ext.robustness._campaign import Campaign
+from floodingx_ext.robustness._resources import Resources
+from floodingx_ext.robustness._table import MODEL, failure_file, run_folder
+from floodingx_ext.robustness._table_files import write_tables
+from floodingx_ext.robustness._targets import Targets
+from floodingx_ext.robustness._victim import Victim
+
+
+@dataclasses.dataclass(frozen=True)
+class DataPlan:
+    name: str
+    load: Callable[[], tuple[Splits, Targets]]
+    runs: Sequence[Settings]
+
+
+@dataclasses.dataclass
+class Grid:
+    output: Path
+    attacks: Sequence[AttackSettings]
+    examples: int
+    resources: Resources
+    team: Team
+    failures: list[str] = dataclasses.field(default_factory=list)
+
+    def run(self, plans: Sequence[DataPlan]) -> None:
+        """Read all the data first, so that a missing file shows before hours of training."""
+        loaded = {}
+        for plan in plans:
+            try:
+                loaded[plan.name] = plan.load()
+            except (ValueError, OSError) as error:
+                for settings in plan.runs:
+                    self._fail(self._folder(plan.name, settings) / MODEL, error)
+        runs = [(plan.name, run) for plan in plans if plan.name in loaded for run in plan.runs]
+        for number, (name, settings) in enumerate(runs, 1):
+            folder = self._folder(name, settings)
+            print(f"\nModel {number} of {len(runs)}: {folder}", file=sys.stderr)
+            self._train_and_attack(folder, settings, *loaded[name])
+        write_tables(self.output)
+
+    def _folder(self, data: str, settings: Settings) -> Path:
+        return run_folder(self.output, data, settings.method, settings.seed)
+
+    def _train_and_attack(
+        self, folder: Path, settings: Settings, splits: Splits, targets: Targets
+    ) -> None:
+        if not self._attempt(folder / MODEL, lambda path: train(settings, splits, path, self.team)):
+            return
+        victim = functools.cache(lambda: Victim(str(folder / MODEL), self.team.device))
+
+        def attack_into(path: Path, attack: AttackSettings) -> None:
+            print(f"Attack: {attack.attack}", file=sys.stderr)
+            Campaign(victim(), targets, attack, self.resources).run(self.examples, path)
+
+        for attack in self.attacks:
+            self._attempt(folder / attack.attack, functools.partial(attack_into, attack=attack))
+
+    def _attempt(self, path: Path, work: Callable[[Path], object]) -> bool:
+        try:
+            work(path)
+        except FolderInUseError:
+            print(f"Another process has {path}, so it is left to that one.", file=sys.stderr)
+            return False
+        except Exception as error:  # whatever it is, it must not cost the other cells
+            self._fail(path, error)
+            return False
+        failure_file(path).unlink(missing_ok=True)
+        write_tables(self.output)
+        return True
+
+    def _fail(self, path: Path, error: Exception) -> None:
+        cause = str(error) if isinstance(error, (ValueError, OSError)) else repr(error)
+        self.failures.append(f"{path}: {cause}")
+        print(f"Failed: {self.failures[-1]}", file=sys.stderr)
+        if not (path / RESULT).exists():  # a finished cell stays, if only this command clashed
+            path.parent.mkdir(parents=True, exist_ok=True)
+            failure_file(path).write_text(cause, encoding="utf-8", errors="replace")

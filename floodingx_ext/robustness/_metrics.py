@@ -1,0 +1,66 @@
+"""Clean%, Aua%, Suc% and #Query as TextAttack defines them, with 95% intervals."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from scipy import stats
+
+TITLES = {"clean": "Clean%", "aua": "Aua%", "suc": "Suc%", "queries": "#Query"}
+OUTCOMES = ("succeeded", "failed", "exhausted", "skipped")
+
+Estimate = dict[str, float | None]  # value, low, high
+
+
+def summarise(records: Sequence[Mapping[str, Any]], models: int = 1) -> dict[str, Any]:
+    """Pool ``models`` that met the same examples. Intervals count each example once.
+
+    An exhausted budget counts as surviving, as in TextAttack.
+    """
+    counts = Counter(record["outcome"] for record in records)
+    survived = counts["failed"] + counts["exhausted"]
+    attacked = survived + counts["succeeded"]
+    queries = defaultdict(list)
+    for record in records:
+        if record["outcome"] != "skipped":
+            queries[record["row"]].append(record["queries"])
+    return {
+        "examples": len(records) // models,
+        **{outcome: counts[outcome] for outcome in OUTCOMES},
+        "clean": _percentage(attacked, len(records), models),
+        "aua": _percentage(survived, len(records), models),
+        "suc": _percentage(counts["succeeded"], attacked, models),
+        "queries": _mean(list(queries.values())),
+    }
+
+
+def _percentage(count: int, total: int, models: int) -> Estimate:
+    """Wilson's interval, which stays sound at 0% and 100%."""
+    if not total:
+        return {"value": 0.0, "low": 0.0, "high": 100.0}
+    share, pull = count / total, stats.norm.ppf(0.975) ** 2 * models / total
+    centre = (share + pull / 2) / (1 + pull)
+    reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    low, high = max(centre - reach, 0), min(centre + reach, 1)
+    return {"value": 100 * share, "low": 100 * float(low), "high": 100 * float(high)}
+
+
+def _mean(by_example: list[list[int]]) -> Estimate:
+    """Student's interval, over the examples' own means."""
+    if not by_example:
+        return {"value": None, "low": None, "high": None}
+    mean = statistics.fmean(count for counts in by_example for count in counts)
+    if len(by_example) == 1:
+        return {"value": mean, "low": None, "high": None}
+    error = statistics.stdev(map(statistics.fmean, by_example)) / math.sqrt(len(by_example))
+    reach = float(stats.t.ppf(0.975, len(by_example) - 1)) * error
+    return {"value": mean, "low": max(mean - reach, 1), "high": mean + reach}
+
+
+def formatted(estimate: Estimate) -> str:
+    if estimate["value"] is None:
+        return "n/a"
+    interval = "" if estimate["low"] is None else f" ({estimate['low']:.0f}-{estimate['high']:.0f})"
+    return f"{estimate['value']:.1f}{interval}"

@@ -1,0 +1,142 @@
+"""Writes the results table as Markdown, LaTeX and CSV."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from floodingx_ext.finetune._output_folder import OutputFolder
+from floodingx_ext.robustness._as_text import as_csv, as_latex, as_markdown
+from floodingx_ext.robustness._attacks import ATTACKS
+from floodingx_ext.robustness._metrics import OUTCOMES, TITLES, formatted, summarise
+from floodingx_ext.robustness._table import METHOD_TITLES, MODEL, Run, read_runs
+
+MARKDOWN, LATEX, CSV = "table.md", "table.tex", "table.csv"
+_PER_ATTACK = ("aua", "suc", "queries")
+_LEAD = ["Data", "Method", "Training s", "Examples", TITLES["clean"]]
+
+
+def write_tables(table: Path) -> None:
+    with FileLock(table / ".table.lock"):  # other processes may be working on other cells
+        runs = read_runs(table)
+        attacks = [a for a in ATTACKS if any(a in (*run.attacks, *run.failures) for run in runs)]
+        rows = [_row(seeds, attacks) for seeds in _grouped(runs, lambda r: (r.data, r.method))]
+        notes = list(dict.fromkeys(_notes(runs, attacks)))
+        folder = OutputFolder(table)
+        folder.write_text(MARKDOWN, _markdown(attacks, rows, notes))
+        folder.write_text(LATEX, _latex(attacks, rows, notes))
+        folder.write_text(CSV, as_csv(_csv_rows(runs)))
+
+
+def _grouped(runs: Sequence[Run], key: Callable[[Run], Any]) -> list[list[Run]]:
+    return [list(group) for _, group in itertools.groupby(runs, key)]
+
+
+def _pooled(seeds: Sequence[Run], attack: str) -> dict[str, Any] | str:
+    """Return the seeds' summary on the examples that all of them met, or why there is none."""
+    if any(attack in run.failures or MODEL in run.failures for run in seeds):
+        return "failed"
+    if not all(attack in run.attacks for run in seeds):
+        return "not run"
+    by_seed = [run.attacks[attack].records for run in seeds]
+    return summarise([r for records in zip(*by_seed, strict=False) for r in records], len(seeds))
+
+
+def _row(seeds: Sequence[Run], attacks: Sequence[str]) -> list[str]:
+    pooled = [_pooled(seeds, attack) for attack in attacks]
+    done = [summary for summary in pooled if isinstance(summary, dict)]
+    absent = "failed" if any(run.failures for run in seeds) else "not run"
+    seconds = [run.result["train_seconds"] for run in seeds if run.result]
+    sizes = [str(summary["examples"]) for summary in done]
+    row = [
+        seeds[0].data_title,
+        METHOD_TITLES[seeds[0].method] + (f" ({len(seeds)} seeds)" if len(seeds) > 1 else ""),
+        f"{statistics.fmean(seconds):.0f}" if len(seconds) == len(seeds) else absent,
+        "/".join(sizes if len(set(sizes)) > 1 else sizes[:1]) or "0",
+        formatted(max(done, key=lambda summary: summary["examples"])["clean"]) if done else absent,
+    ]
+    for summary in pooled:
+        row += [summary if isinstance(summary, str) else formatted(summary[m]) for m in _PER_ATTACK]
+    return row
+
+
+def _notes(runs: Sequence[Run], attacks: Sequence[str]) -> Iterator[str]:
+    yield "Brackets hold 95% intervals over the examples. They leave out the spread between seeds."
+    if substitutes := [ATTACKS[a].title for a in attacks if ATTACKS[a].stands_in_for]:
+        yield f"Substitutes, whose figures are not the paper's attacks': {', '.join(substitutes)}."
+    for run in runs:
+        if run.description and run.result:
+            settings, rows = run.description["settings"], run.description["data"]["train"]["rows"]
+            yield (
+                f"{run.data_title}: {settings['model']}, {rows:,} rows, "
+                f"{settings['epochs']} epochs, {run.result['max_length']} tokens, "
+                f"on {run.result['device']}."
+            )
+    for run in runs:
+        name = f"{run.data_title}, {METHOD_TITLES[run.method]}, seed {run.seed}"
+        if run.result and "flood_level" in run.result:
+            level = run.result["flood_level"]
+            yield f"{name}: " + (
+                "no level was found, so it equals plain training."
+                if level is None
+                else f"flooded at {level:.3g}."
+            )
+        for part, cause in run.failures.items():
+            yield f"{name}: {'training' if part == MODEL else ATTACKS[part].title} failed. {cause}"
+        for attack, cell in run.attacks.items():
+            yield from (f"{name}: {warning}" for warning in cell.warnings)
+            if spent := sum(record["outcome"] == "exhausted" for record in cell.records):
+                budget = cell.description["settings"]["query_budget"]
+                yield (
+                    f"{name}: {ATTACKS[attack].title} used up its {budget} queries on {spent} "
+                    "example(s), which count as surviving."
+                )
+
+
+def _markdown(attacks: Sequence[str], rows: Sequence[list[str]], notes: Sequence[str]) -> str:
+    head = _LEAD + [f"{ATTACKS[a].title} {TITLES[m]}" for a in attacks for m in _PER_ATTACK]
+    lines = [
+        f"| {' | '.join(map(as_markdown, row))} |" for row in [head, ["---"] * len(head), *rows]
+    ]
+    return "\n".join([*lines, "", *(f"- {as_markdown(note)}" for note in notes), ""])
+
+
+def _latex(attacks: Sequence[str], rows: Sequence[list[str]], notes: Sequence[str]) -> str:
+    def line(cells: Sequence[str]) -> str:
+        return " & ".join(map(as_latex, cells)) + r" \\"
+
+    spans = [rf"\multicolumn{{3}}{{c}}{{{ATTACKS[attack].title}}}" for attack in attacks]
+    lines = [
+        r"% Needs \usepackage{booktabs,graphicx}",
+        r"\begin{table*}",
+        r"\resizebox{\textwidth}{!}{%",
+        rf"\begin{{tabular}}{{ll{'r' * (3 + 3 * len(attacks))}}}",
+        r"\toprule",
+        " & ".join([""] * len(_LEAD) + spans) + r" \\",
+        line(_LEAD + [TITLES[metric] for _ in attacks for metric in _PER_ATTACK]),
+    ]
+    for _, of_one_data_set in itertools.groupby(rows, lambda row: row[0]):
+        lines += [r"\midrule", *map(line, of_one_data_set)]
+    lines += [r"\bottomrule", r"\end{tabular}}", rf"\caption{{{as_latex(' '.join(notes))}}}"]
+    return "\n".join([*lines, r"\end{table*}", ""])
+
+
+def _csv_rows(runs: Sequence[Run]) -> Iterator[list[Any]]:
+    """One row for each seed and attack."""
+    figures = [metric + part for metric in TITLES for part in ("", "_low", "_high")]
+    columns = ["data", "method", "seed", "attack", "status", "train_seconds", "flood_level"]
+    columns += ["examples", *OUTCOMES, *figures, "error"]
+    yield columns
+    for run in runs:
+        for part in (*run.attacks, *run.failures):
+            row = {**(run.result or {}), "data": run.data, "method": run.method, "seed": run.seed}
+            row |= {"attack": "" if part == MODEL else part, "error": run.failures.get(part)}
+            row["status"] = "failed" if part in run.failures else "done"
+            if part not in run.failures:
+                row |= (summary := summarise(run.attacks[part].records))
+                values = (value for metric in TITLES for value in summary[metric].values())
+                row |= zip(figures, (value and round(value, 2) for value in values), strict=True)
+            yield [row.get(column) for column in columns]

@@ -1,0 +1,84 @@
+"""The rows to attack, and which text of a pair."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from floodingx_ext.finetune._data import named, names
+from floodingx_ext.finetune._data.examples import Examples, read_examples
+from floodingx_ext.finetune._data.splits import DataSource, load_splits
+from floodingx_ext.finetune._data.table import shown
+from floodingx_ext.finetune._output_folder import SETTINGS, OutputFolder
+
+
+@dataclasses.dataclass(frozen=True)
+class Targets:
+    examples: Examples
+    column: int
+    label_map: Mapping[str, str]
+    usual_order: Sequence[str]  # of a named data set's classes, for a model that has no names
+
+    @property
+    def column_name(self) -> str:
+        is_joined = len(self.examples.text_columns) > len(self.examples.texts[0])
+        columns = self.examples.text_columns
+        return " + ".join(columns) if is_joined else columns[self.column]
+
+
+def make_targets(
+    examples: Examples,
+    dataset: str | None = None,
+    column: str | None = None,
+    label_map: Mapping[str, str] | None = None,
+) -> Targets:
+    """The default column is the last: the hypothesis, or the answer to a question."""
+    columns = examples.text_columns[: len(examples.texts[0])]
+    choices = {str(index + 1): index for index in range(len(columns))}
+    choices |= {
+        names.key(name): index for index, name in enumerate(columns) if not name.isdecimal()
+    }
+    if column is not None and names.key(column) not in choices:
+        raise ValueError(
+            f"--column is {shown(column)}, but the texts are in "
+            f"{' and '.join(map(shown, columns))}."
+        )
+    index = len(columns) - 1 if column is None else choices[names.key(column)]
+    return Targets(
+        examples, index, label_map or {}, named.DATASETS[dataset].classes if dataset else ()
+    )
+
+
+def evaluation_rows(source: DataSource) -> Examples:
+    """Return a file's rows, or those that a named data set is scored on."""
+    if source.file is not None:
+        examples = read_examples(source.file, source.options)
+        return named.conform(examples, source.dataset) if source.dataset else examples
+    if source.dataset is None:
+        raise ValueError("--data-dir needs --dataset. For a file of your own, pass --file.")
+    # GLUE's test labels are not public.
+    split: named.Split = "validation" if named.DATASETS[source.dataset].has_validation else "test"
+    found = (
+        named.from_folder(source.dataset, source.data_dir, split, source.options)
+        if source.data_dir
+        else named.from_hub(source.dataset, split)
+    )
+    if found is None:
+        raise ValueError(f"{source.data_dir} has no {split} file of {source.dataset}. Pass --file.")
+    return found
+
+
+def validation_rows_of_run(run: Path) -> Examples:
+    """Read again the rows that a run of ``train`` held out."""
+    if not (run / SETTINGS).is_file():
+        raise ValueError(
+            f"{run} is not a folder from floodingx train, so pass --file or --dataset."
+        )
+    stored = OutputFolder(run).read_json(SETTINGS, "RunSettings", ["source", "data"])
+    advice = "Pass --file with rows that the model was not trained on."
+    try:
+        examples = load_splits(DataSource.from_json(stored["source"])).validation
+    except ValueError as error:
+        raise ValueError(f"The validation rows of {run} cannot be read: {error} {advice}") from None
+    if examples.fingerprint() != stored["data"]["validation"]["sha256"]:
+        raise ValueError(f"{examples.source} has changed since {run} was trained. {advice}")
+    return examples

@@ -1,0 +1,129 @@
+"""The ``table`` command."""
+
+import argparse
+import csv
+import re
+
+import pytest
+
+from floodingx_ext.robustness import _as_text
+from floodingx_ext.robustness._campaign import Campaign
+from floodingx_ext.robustness._commands import table as command
+from tests.finetune.helpers import make_rows, result_of, write_rows
+from tests.finetune.test_resume import Killed, at_call, die
+
+
+@pytest.fixture
+def table(floodingx, small_model, resource_flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data/sst2").mkdir(parents=True)
+    for name in ("train", "dev"):
+        rows = "".join(f"{text}\t{int(label == 'pos')}\n" for text, label in make_rows(32))
+        (tmp_path / f"data/sst2/{name}.tsv").write_text("sentence\tlabel\n" + rows)
+    base = "--preset trial --data-dir data --output out --examples 6"
+
+    def run(flags, *more, fails=False):
+        arguments = [*resource_flags, "--model", small_model, *base.split(), *flags.split(), *more]
+        return floodingx("table", *arguments, fails=fails)
+
+    return run
+
+
+def markdown_rows(folder):
+    lines = [line for line in (folder / "table.md").read_text().splitlines() if line[:1] == "|"]
+    head, _, *rows = (re.split(r" \| ", line[2:-2]) for line in lines)
+    return [dict(zip(head, row, strict=True)) for row in rows]
+
+
+def csv_rows(folder):
+    with (folder / "table.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_six_methods_by_three_attacks_in_three_formats(table, tmp_path):
+    printed = table("--datasets sst2 --attacks textfooler bert-attack textbugger")
+    rows, latex = markdown_rows(tmp_path / "out"), (tmp_path / "out/table.tex").read_text()
+    methods = ["Plain", "PGD", "FreeLB", "TAVAT", "InfoBERT", "Flooding-X"]
+    assert [row["Method"] for row in rows] == methods
+    assert "Substitutes" not in printed
+    assert len(csv_rows(tmp_path / "out")) == 18
+    for row in csv_rows(tmp_path / "out"):
+        run = tmp_path / f"out/sst2/{row['method']}-seed42"
+        assert float(row["train_seconds"]) == result_of(run / "model")["train_seconds"] > 0
+        assert float(row["aua"]) == round(result_of(run / row["attack"])["aua"]["value"], 2)
+    queries = result_of(tmp_path / "out/sst2/pgd-seed42/textbugger")["queries"]["value"]
+    assert rows[1]["TextBugger #Query"].split()[0] == f"{queries:.1f}"
+    body = [line for line in latex.splitlines() if line.startswith("SST-2 &")]
+    assert [line.removesuffix(r" \\").split(" & ") for line in body] == [
+        [*r.values()] for r in rows
+    ]
+    assert r"Aua\% & Suc\% & \#Query" in latex
+
+
+def test_failed_cells_are_shown_lose_no_other_and_are_tried_again(table, tmp_path):
+    def break_down():
+        raise RuntimeError("out of luck")
+
+    flags = "--datasets mrpc sst2 --methods plain pgd --attacks wordnet-swap char-edit"
+    with at_call(Campaign, "run", 1, break_down):
+        assert "3 cell(s) failed" in table(flags, fails=True)
+    plain, pgd, *mrpc = markdown_rows(tmp_path / "out")
+    assert (
+        plain["WordNet-Swap Aua%"] == mrpc[0]["Char-Edit Aua%"] == mrpc[1]["Training s"] == "failed"
+    )
+    assert "(" in plain["Char-Edit Aua%"]
+    assert "failed" not in pgd.values()
+    text = (tmp_path / "out/table.md").read_text()
+    assert "out of luck" in text
+    assert "no validation file of mrpc" in text
+    assert "TextFooler" not in text
+    table(flags.replace("mrpc", ""))
+    assert "failed" not in markdown_rows(tmp_path / "out")[0].values()
+
+
+def test_a_table_grows_in_pieces_and_survives_a_kill_or_a_clash(table, tmp_path):
+    flags = "--datasets sst2 --methods plain --attacks mlm-swap --seeds 1 2"
+    with at_call(Campaign, "run", 2, die), pytest.raises(Killed):
+        table(flags)
+    assert markdown_rows(tmp_path / "out")[0]["MLM-Swap Aua%"] == "not run"
+    (first,) = csv_rows(tmp_path / "out")
+    table(flags)
+    write_rows(tmp_path / "my_rows|$x&.csv")
+    table("--methods flooding tavat --level 0.2 --attacks mlm-swap --file my_rows|$x&.csv")
+    assert "holds another run" in table(f"{flags} --epochs 3", fails=True)
+    rows, seeds = markdown_rows(tmp_path / "out"), csv_rows(tmp_path / "out")[:2]
+    assert seeds[0] == first
+    assert [row["Method"] for row in rows] == ["Plain (2 seeds)", "TAVAT", "Flooding"]
+    mean = sum(float(seed["aua"]) for seed in seeds) / 2
+    assert float(rows[0]["MLM-Swap Aua%"].split()[0]) == pytest.approx(mean, abs=0.06)
+    assert rows[1]["Data"] == r"my\_rows\|\$x\&.csv"
+    assert r"my\_rows\textbar{}\$x\&.csv" in (tmp_path / "out/table.tex").read_text()
+
+
+def test_a_folder_of_other_things_is_refused(table):
+    assert "neither empty nor a table's" in table("--datasets sst2 --output data", fails=True)
+
+
+def test_the_default_grid_is_the_papers():
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    args = parser.parse_args([])
+    assert list(command._sources(args)) == ["imdb", "ag_news", "sst2", "qnli", "mrpc"]
+    assert command.PRESETS[args.preset].attacks == ("textfooler", "bert-attack", "textbugger")
+    runs = command._runs(args, "imdb")
+    assert [run.method for run in runs] == [
+        "plain",
+        "pgd",
+        "freelb",
+        "tavat",
+        "infobert",
+        "flooding-x",
+    ]
+    assert {(run.model, run.epochs, run.batch_size) for run in runs} == {
+        ("google-bert/bert-base-uncased", 10, 16)
+    }
+
+
+def test_latex_and_markdown_run_no_command():
+    assert _as_text.as_latex(r"\input{x} 5%") == r"\textbackslash{}input\{x\} 5\%"
+    assert _as_text.as_markdown("[a](b)\n<i>") == r"\[a\](b) \<i\>"
