@@ -20,6 +20,19 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The tests of an extra that is not installed. scripts/test-attack runs those of [attack].
+NEEDED_BY = {
+    "transformers": ["finetune"],
+    "datasets": ["finetune/test_files.py", "finetune/test_splits.py"],
+    "textattack": ["robustness"],
+}
+collect_ignore = [
+    path
+    for name, paths in NEEDED_BY.items()
+    if not importlib.util.find_spec(name)
+    for path in paths
+]
+
 
 # scripts/sanitize points these at its instrumented build.
 TEST_BUILD = Path(os.environ.get("FLOODINGX_TEST_DIR", ROOT / "build/tests"))

@@ -163,7 +163,7 @@ def draw(results: Path, path: Path) -> None:
     cases = [list(seeds) for _, seeds in itertools.groupby(_curves(results), _title)]
     figure = Figure(figsize=(15, 9), layout="constrained")
     for panel, seeds in zip(
-        figure.subfigures(2, math.ceil(len(cases) / 2)).flat, cases, strict=False
+        figure.subfigures(2, math.ceil(len(cases) / 2), squeeze=False).flat, cases, strict=False
     ):
         losses, accordance = panel.subplots(2, sharex=True)
         for curve in seeds:

@@ -1,6 +1,7 @@
 """A Hugging Face classifier with its tokenizer, as the training methods need it."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -110,6 +111,8 @@ def model_inputs(
         return_attention_mask=True,
         return_token_type_ids=has_segments or None,  # some tokenizers leave them out unasked
     )
+    if "token_type_ids" not in inspect.signature(model.forward).parameters:
+        encoded.pop("token_type_ids", None)
     return {name: torch.tensor(ids, device=model.device) for name, ids in encoded.items()}
 
 

@@ -29,7 +29,8 @@ class Learner:
         job, scaler = self.job, self.job.classifier.scaler
         self._optimizer.zero_grad()
         loss = self._backward(job.schedule.rows(self.steps_done))
-        if not math.isfinite(loss):
+        # Under fp16 the scaler skips such a step, and halves its scale each time.
+        if not math.isfinite(loss) and scaler.get_scale() <= 1:
             raise ValueError(
                 f"The loss is {loss} at step {self.steps_done + 1}. Lower --learning-rate"
                 f"{', or use --precision bf16' if scaler.is_enabled() else ''}."
@@ -45,7 +46,8 @@ class Learner:
         scaler.step(self._optimizer)
         scaler.update()
         self.steps_done += 1
-        self._losses.append(loss)
+        if math.isfinite(loss):
+            self._losses.append(loss)
         return events
 
     def _backward(self, rows: list[int]) -> float:
@@ -64,7 +66,7 @@ class Learner:
         losses, self._losses = self._losses, []
         return {
             **self.method.metrics(),
-            self.method.loss_name: sum(losses) / len(losses),
+            self.method.loss_name: sum(losses) / len(losses) if losses else math.nan,
             "learning_rate": self.job.schedule.learning_rate(self.steps_done - 1),
         }
 

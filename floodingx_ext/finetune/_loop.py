@@ -83,7 +83,8 @@ class _Loop:
                 if must_stop:
                     job.team.total(0)  # torchrun ends the leader as soon as another process exits
                     self._progress.say(
-                        f"Stopped after step {learner.steps_done}. The same command resumes."
+                        f"Stopped after step {learner.steps_done}. The same command resumes"
+                        f"{', without --overwrite' if self._folder.overwrite else ''}."
                     )
                     raise KeyboardInterrupt
             scores = job.validate()

@@ -25,7 +25,7 @@ LOG, CHECKPOINT, PLOT = "log.jsonl", "checkpoint.pt", "search.png"
 class RunFolder(OutputFolder):
     def __init__(self, path: Path, settings: Settings, splits: Splits, overwrite: bool):
         super().__init__(path)
-        self._overwrite = overwrite
+        self.overwrite = overwrite
         self._description = {
             **header("RunSettings", 1),
             "settings": settings.applicable(),
@@ -41,7 +41,7 @@ class RunFolder(OutputFolder):
         if not (self.path / SETTINGS).exists():
             return None
         stored = self.read_json(SETTINGS, "RunSettings", ["settings", "data"])
-        if self._overwrite:
+        if self.overwrite:
             return None
         other_rows = [
             f"its {split} rows differ ({theirs['rows']} from {theirs['source']})"
@@ -56,7 +56,7 @@ class RunFolder(OutputFolder):
 
     def begin(self) -> dict[str, Any] | None:
         """Return the checkpoint to resume from, if there is one, with the log cut back to it."""
-        if self._overwrite:
+        if self.overwrite:
             self._discard()
         if not (self.path / CHECKPOINT).exists():
             self.write_json(SETTINGS, self._description)

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from filelock import BaseFileLock, FileLock
+
 from floodingx_ext._state import header
 from floodingx_ext.finetune._data.named import DATASETS
 from floodingx_ext.finetune._output_folder import RESULT, SETTINGS, OutputFolder
@@ -59,13 +61,19 @@ def failure_file(part: Path) -> Path:
 
 def claim(table: Path) -> None:
     """Mark a new folder as a table's, and refuse one that holds something else."""
-    if (table / _MARKER).exists():
-        OutputFolder(table).read_json(_MARKER, "Table", [])
-    elif table.is_file() or any(table.glob("[!.]*")):
+    if table.is_file() or (any(table.glob("[!.]*")) and not (table / _MARKER).exists()):
         raise ValueError(f"--output {table} is neither empty nor a table's folder. Choose another.")
-    else:
-        table.mkdir(parents=True, exist_ok=True)
-        OutputFolder(table).write_json(_MARKER, header("Table", 1))
+    table.mkdir(parents=True, exist_ok=True)
+    with writing_to(table):
+        if (table / _MARKER).exists():
+            OutputFolder(table).read_json(_MARKER, "Table", [])
+        else:
+            OutputFolder(table).write_json(_MARKER, header("Table", 1))
+
+
+def writing_to(table: Path) -> BaseFileLock:
+    """Other processes may be working on other cells."""
+    return FileLock(table / ".lock")
 
 
 def read_runs(table: Path) -> list[Run]:

@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from floodingx_ext.finetune._output_folder import OutputFolder
 from floodingx_ext.robustness._as_text import as_csv, as_latex, as_markdown
 from floodingx_ext.robustness._attacks import ATTACKS
 from floodingx_ext.robustness._metrics import OUTCOMES, TITLES, formatted, summarise
-from floodingx_ext.robustness._table import METHOD_TITLES, MODEL, Run, read_runs
+from floodingx_ext.robustness._table import METHOD_TITLES, MODEL, Run, read_runs, writing_to
 
 MARKDOWN, LATEX, CSV = "table.md", "table.tex", "table.csv"
 _PER_ATTACK = ("aua", "suc", "queries")
@@ -20,7 +18,7 @@ _LEAD = ["Data", "Method", "Training s", "Examples", TITLES["clean"]]
 
 
 def write_tables(table: Path) -> None:
-    with FileLock(table / ".table.lock"):  # other processes may be working on other cells
+    with writing_to(table):
         runs = read_runs(table)
         attacks = [a for a in ATTACKS if any(a in (*run.attacks, *run.failures) for run in runs)]
         rows = [_row(seeds, attacks) for seeds in _grouped(runs, lambda r: (r.data, r.method))]

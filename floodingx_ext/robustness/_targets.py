@@ -60,7 +60,7 @@ def evaluation_rows(source: DataSource) -> Examples:
     found = (
         named.from_folder(source.dataset, source.data_dir, split, source.options)
         if source.data_dir
-        else named.from_hub(source.dataset, split)
+        else named.from_hub(source.dataset, split, source.options)
     )
     if found is None:
         raise ValueError(f"{source.data_dir} has no {split} file of {source.dataset}. Pass --file.")

@@ -34,7 +34,18 @@ def save_tokenizer(folder):
 def save_small_model(folder, **options):
     torch.manual_seed(0)
     options = {"vocab_size": len(VOCABULARY), "initializer_range": 0.05, **SIZES, **options}
-    transformers.BertModel(transformers.BertConfig(**options)).save_pretrained(folder)
+    model = transformers.BertModel(transformers.BertConfig(**options))
+    # In place of pretraining, without which it is luck when learning starts: words that mean
+    # the same lie together, and attention passes them on.
+    words, attention = (
+        model.embeddings.word_embeddings.weight.data,
+        model.encoder.layer[0].attention,
+    )
+    words[5:8, :8] += 0.5
+    words[8:11, :8] -= 0.5
+    attention.self.value.weight.data += torch.eye(16)
+    attention.output.dense.weight.data += torch.eye(16)
+    model.save_pretrained(folder)
     save_tokenizer(folder)
     return folder
 

@@ -125,6 +125,7 @@ BODY += [("I left very early on", "y")]
     ("header", "row", "options", "texts", "label"),
     [
         ("", "{0},{1}", {}, ["1"], "2"),
+        ("Message,x", "{0},{1}", {}, ["Message"], "x"),
         ("0,1", "{0},{1}", {}, ["0"], "1"),
         ("Meinung;Urteil", "{0};{1}", {}, ["Meinung"], "Urteil"),
         ("Umfrage\nMeinung;Urteil", "{0};{1}", {}, ["Meinung"], "Urteil"),
@@ -177,6 +178,7 @@ def test_columns_are_chosen(read, header, row, options, texts, label):
         ("a.tsv", 'text\tlabel\n"a" b\t1\nc\t0\nd\n', "line 4 has 1 cell"),
         ("a.csv", b"text,label\ngood,1\ncaf\xe9,1\n", "line 3 is not UTF-8"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', "line 2: .*has no label"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b", "label": 1}', "line 1: .*has no label"),
         ("a.jsonl", '{"text": "a", "label": NaN}', "line 1: .*has no label"),
         ("a.jsonl", '{"text": null, "label": 1}', "line 1: .*has no text"),
         ("a.jsonl", '{"text": "a", "label": [1, 2]}', "a row has one label"),
@@ -191,6 +193,11 @@ def test_columns_are_chosen(read, header, row, options, texts, label):
 def test_bad_files_are_named(read, name, content, message):
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         read(content, name)
+
+
+def test_a_first_row_is_neither_lost_for_its_label_nor_taken_for_a_header_silently(read):
+    assert len(read("what is this,question\nit is fine,comment\nwho is it,question\n")) == 3
+    assert "--no-header" in read("so good,a\nso bad,b\ntoo bad,b\n").notes[0]
 
 
 def test_a_named_column_must_exist(read):

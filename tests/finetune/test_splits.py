@@ -128,6 +128,7 @@ def test_an_unreachable_hub_points_to_the_folder_flag(datasets, monkeypatch):
         ({"a": "text,label\na,1\nb,1\n"}, "--file a", "single class.*line 2 to 3"),
         ({"a": SST, "b": SST + "so so\t2\n"}, "--file a --validation-file b", "b, line 4.*'2'"),
         ({"a": SST, "b": MRPC}, "--file a --validation-file b", "text columns"),
+        ({"a": SST}, "--file a --validation-file a --validation-share .2", "has no effect"),
         ({"a": SST}, "--file a", "one row per class"),
         ({"dev.tsv": QNLI}, "--dataset qnli --data-dir .", "no training file.*dev.tsv.*--file"),
         ({"a_train.tsv": SST, "b_train.tsv": SST}, "--dataset sst2 --data-dir .", "several train"),

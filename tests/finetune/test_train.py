@@ -74,7 +74,7 @@ def test_the_loop_equals_a_textbook_one(model_without_dropout, level):
 )
 def test_every_method_saves_a_model_that_has_learnt(floodingx, quick, tmp_path, method, precision):
     own = {"flooding": ["--level=0.1"], "flooding-x": ["--probe-every=20"]}.get(method, [])
-    floodingx("train", *quick, "--method", method, *own, "--epochs=12", "--precision", precision)
+    floodingx("train", *quick, "--method", method, *own, "--epochs=6", "--precision", precision)
     classify = transformers.pipeline("text-classification", f"runs/rows-{method}", device="cpu")
     texts, labels = zip(*make_rows(40, seed=5), strict=True)
     answers = [answer["label"] for answer in classify(list(texts))]
@@ -82,11 +82,34 @@ def test_every_method_saves_a_model_that_has_learnt(floodingx, quick, tmp_path, 
     assert {w.dtype for w in weights(tmp_path / f"runs/rows-{method}").values()} == {torch.float32}
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("method", ["flooding-x", "pgd", "tavat", "infobert"])
+def test_gpu_training_learns(floodingx, quick, tmp_path, method, precision):
+    flags = f"--method={method} --precision={precision} --epochs=12 --device=cuda --output=out"
+    floodingx("train", *quick, *flags.split())
+    assert result_of(tmp_path / "out")["device"] == "cuda"
+    assert result_of(tmp_path / "out")["validation_loss"] < 0.5
+
+
+def test_under_fp16_an_overflow_skips_the_step_and_a_lasting_one_ends_the_run(small_model):
+    job = job_for(small_model, "tavat", precision="fp16", warmup="0", epochs=40)
+    learner, model = Learner(job, METHODS["tavat"]), job.classifier.model
+    before = model.classifier.weight.clone()
+    with model.classifier.register_forward_hook(lambda _, __, logits: logits * math.inf):
+        for _ in range(16):
+            learner.step()
+        with pytest.raises(ValueError, match="--precision bf16"):
+            learner.step()
+    assert torch.equal(model.classifier.weight, before)
+    assert learner.method.table.isfinite().all()
+
+
 def test_the_folder_tells_the_story_of_the_run(floodingx, quick, tmp_path):
     write_rows(tmp_path / "held.csv", 10, seed=3)
-    flags = "--validation-file held.csv --level 0.3 --epochs 12 --output out"
+    flags = "--validation-file held.csv --level 0.3 --epochs 8 --output out"
     printed = floodingx("train", *quick, *flags.split())
-    assert re.search(r"step 9/108 .*\d\d:\d\d left", floodingx.err)
+    assert re.search(r"step 9/72 .*\d\d:\d\d left", floodingx.err)
     stored = json.loads((tmp_path / "out/settings.json").read_text())
     assert {"method": "flooding", "level": 0.3, "seed": 42}.items() <= stored["settings"].items()
     assert stored["data"]["train"]["labels"] == {"neg": 36, "pos": 36}
@@ -126,20 +149,25 @@ def test_flooding_x_is_plain_training_until_it_finds_a_level(floodingx, quick, t
     torch.testing.assert_close(weights(tmp_path / "x"), weights(tmp_path / "plain"), rtol=0, atol=0)
 
 
-def test_flooding_x_holds_the_loss_at_the_level_it_found(floodingx, quick, tmp_path):
-    printed = floodingx("train", *quick, "--epochs=20", "--probe-every=9", "--output=x")
+def test_flooding_x_climbs_once_it_has_found_a_level(floodingx, quick, tmp_path):
+    printed = floodingx(
+        "train", *quick, "--epochs=10", "--probe-every=6", "--probe-batches=4", "--output=x"
+    )
     log = log_of(tmp_path / "x")
     (found,) = [event for event in log if event["event"] == "level"]
     assert f"Flooded at {found['level']:.3g}" in printed
     steps = [event for event in log if event["event"] == "train"]
     assert all(event["reversed_share"] == 0 for event in steps if event["step"] < found["step"])
-    assert steps[-1]["raw_loss"] == pytest.approx(found["level"], rel=0.5)
+    assert steps[-1]["reversed_share"] > 0
+    floodingx("train", *quick, "--epochs=10", "--method=plain", "--output=plain")
+    losses = [result_of(tmp_path / name)["validation_loss"] for name in ("x", "plain")]
+    assert losses[0] > 1.2 * losses[1]
 
 
 def test_find_level_prints_a_command_that_works_as_printed(floodingx, quick, tmp_path):
     name = "-my rows; $(x).csv"
     (tmp_path / name).write_text((tmp_path / "rows.csv").read_text().replace("text,", "it's,", 1))
-    flags = [f"--file={name}", "--text", "it's", "--header", "--epochs=20", "--probe-every=12"]
+    flags = [f"--file={name}", "--text", "it's", "--header", "--epochs=10", "--probe-every=9"]
     printed = floodingx("find-level", *quick, *flags, "--output=search")
     search = result_of(tmp_path / "search")["search"]
     assert f"{search['level']:.3g} (range {search['low']:.3g} to {search['high']:.3g})" in printed
@@ -148,14 +176,22 @@ def test_find_level_prints_a_command_that_works_as_printed(floodingx, quick, tmp
     assert program == "floodingx"
     floodingx(*command)
     level = f"{search['level']:.3g}"
-    floodingx("train", *quick, "--epochs=20", "--level", level, "--output=by-hand")
+    floodingx("train", *quick, "--epochs=10", "--level", level, "--output=by-hand")
     assert_same_run(tmp_path / f"search-{level}", tmp_path / "by-hand")
 
 
 def test_the_three_quarters_rule_turns_earlier(floodingx, quick, tmp_path):
     found = {}
     for rule, words in (("zero", "turned positive"), ("three-quarters", "rose above -0.25")):
-        flags = ["--epochs=20", "--probe-every=9", "--rule", rule, "--output", rule]
+        flags = [
+            "--epochs=10",
+            "--probe-every=6",
+            "--probe-batches=4",
+            "--rule",
+            rule,
+            "--output",
+            rule,
+        ]
         assert words in floodingx("train", *quick, *flags)
         found[rule] = next(e["step"] for e in log_of(tmp_path / rule) if e["event"] == "level")
     assert found["three-quarters"] <= found["zero"]

@@ -1,10 +1,6 @@
-import importlib.util
 import sys
 
 import pytest
-
-if importlib.util.find_spec("textattack") is None:
-    pytest.skip("scripts/test-attack runs these, with TextAttack", allow_module_level=True)
 
 from floodingx_ext.__main__ import main
 from tests.finetune.fixtures import *  # noqa: F403

@@ -9,6 +9,7 @@ from floodingx_ext.finetune._data.table import ReadOptions, Table, check_size, s
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_MAX_KEYS = 200
 
 
 def read_table(path: Path, options: ReadOptions) -> Table:
@@ -57,8 +58,10 @@ def _read_json_lines(path: Path) -> Table:
             )
         records.append(record)
         positions.append(number)
-    # A column that is used must be in every record, so the first one names them all.
-    columns = list(records[0]) if records else []
+    # A column that is used must be in every record, so the first few name them all.
+    columns = list(dict.fromkeys(key for record in records[:20] for key in record))
+    if len(columns) > _MAX_KEYS:
+        raise ValueError(f"{path} has {len(columns):,} keys, but the limit is {_MAX_KEYS}.")
     rows = [[record.get(column) for column in columns] for record in records]
     return Table(str(path), columns, rows, positions)
 

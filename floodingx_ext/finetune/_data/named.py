@@ -38,7 +38,7 @@ _FILE_WORDS = {
 _SUFFIXES = (".tsv", ".csv", ".txt", *JSON_SUFFIXES, *PARQUET_SUFFIXES)
 
 
-def from_hub(name: str, split: Split) -> Examples | None:
+def from_hub(name: str, split: Split, options: ReadOptions) -> Examples | None:
     import datasets
 
     named = DATASETS[name]
@@ -55,7 +55,7 @@ def from_hub(name: str, split: Split) -> Examples | None:
     rows = list(map(list, zip(*columns.values(), strict=True)))
     source = f"{'/'.join(named.hub)} ({split})"
     table = Table(source, list(columns), rows, range(1, len(rows) + 1), unit="row")
-    return conform(examples_of(table, ReadOptions()), name)
+    return conform(examples_of(table, options), name)
 
 
 def from_folder(name: str, folder: Path, split: Split, options: ReadOptions) -> Examples | None:

@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from floodingx_ext.finetune._data import names
 from floodingx_ext.finetune._data.table import MAX_BYTES, ReadOptions, Table, shown
@@ -47,15 +47,23 @@ def _cells(line: str, separator: str) -> list[str]:
     return [cell for cell in line.split(separator) if cell.strip(' "')]
 
 
+def _known_names(options: ReadOptions) -> tuple[set[str], set[str]]:
+    """Return the keys of label columns and of text columns."""
+
+    def keys(flags: Iterable[str | None]) -> set[str]:
+        return {names.key(name) for name in flags if name and not name.isdecimal()}
+
+    texts = {*names.TEXTS, *itertools.chain(*names.PAIRS)}
+    return {*names.LABELS} | keys([options.label]), texts | keys(options.text)
+
+
 def _named_header(lines: list[str], options: ReadOptions) -> tuple[int, str] | None:
     """Find a line that names both a label column and a text column."""
-    labels = {*names.LABELS, names.key(options.label or "label")}
-    texts = {*names.TEXTS, *itertools.chain(*names.PAIRS), *map(names.key, options.text)}
+    labels, texts = _known_names(options)
     filled = ((index, line) for index, line in enumerate(lines) if line.strip(" \t,;|"))
     for index, line in itertools.islice(filled, _TITLE_LINES):
         for separator in options.separator or SEPARATORS:
             keys = {names.key(cell) for cell in _cells(line, separator)}
-            keys = {key for key in keys if not key.isdecimal()}  # those are column numbers
             if len(keys) > 1 and keys & labels and keys & texts:
                 return index, separator
     return None
@@ -148,9 +156,8 @@ def _collect(source: str, records: Records, separator: str) -> Table:
     for line, cells in records:
         if not "".join(cells).strip():
             continue
-        width = width or len(cells)
-        if len(cells) < width and rows and not "".join(rows[0][len(cells) :]).strip():
-            cells += [""] * (width - len(cells))  # only the first row has trailing separators
+        # Spreadsheets leave separators after the last column.
+        width = width or max(number for number, cell in enumerate(cells, 1) if cell.strip())
         if len(cells) < width or "".join(cells[width:]).strip():
             raise _RowError(
                 source,
@@ -166,23 +173,26 @@ def _collect(source: str, records: Records, separator: str) -> Table:
 
 
 def _starts_with_header(table: Table, options: ReadOptions) -> bool:
-    """Tell a header from data by the label: that of a first row of data comes again below."""
-    if len(table.rows) < 2:
+    """Tell a header from data: the label of a first row of data comes again below."""
+    first = [cell.strip().casefold() for cell in table.rows[0]] if table.rows else []
+    recurs = [
+        bool(cell) and any(row[column].strip().casefold() == cell for row in table.rows[1:])
+        for column, cell in enumerate(first)
+    ]
+    known = set.union(*_known_names(options))
+    if any(
+        names.key(cell) in known and not again for cell, again in zip(first, recurs, strict=True)
+    ):
         return True
-    first = [cell.strip().casefold() for cell in table.rows[0]]
-    wanted = {*names.LABELS, *map(names.key, [*options.text, options.label or "label"])}
-    if any(names.key(cell) in wanted for cell in first if not cell.isdecimal()):
-        return True
-    if first == [str(number) for number in range(len(first))]:  # as pandas writes unnamed columns
-        return True
-    for column, cell in enumerate(first):
-        if cell and any(row[column].strip().casefold() == cell for row in table.rows[1:]):
+    if first != [str(number) for number in range(len(first))]:  # as pandas names columns
+        if any(recurs):
             return False
-    if any(len(cell.split()) > 3 or cell.isdecimal() for cell in first):
-        raise ValueError(
-            f"{table.where(0)} may be a header or a row: {shown(table.rows[0])}. "
-            "Pass --header or --no-header."
-        )
+        if any(len(cell.split()) > 3 or cell.isdecimal() for cell in first):
+            raise ValueError(
+                f"{table.where(0)} may be a header or a row: {shown(table.rows[0])}. "
+                "Pass --header or --no-header."
+            )
+    table.notes.append("Took the first row for a header. If it is data, pass --no-header.")
     return True
 
 

@@ -23,7 +23,7 @@ class DataSource:
     file: Path | None = None
     validation_file: Path | None = None
     options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
-    validation_share: float = 0.1
+    validation_share: float | None = None
     rows: int | None = None
     validation_rows: int | None = None
     split_seed: int = 0
@@ -63,7 +63,11 @@ def load_splits(source: DataSource) -> Splits:
     classes = list(named.DATASETS[source.dataset].classes if source.dataset else train.counts())
     validation = _read(source, source.validation_file, "validation")
     if validation is None:
-        train, validation = hold_out(train, source.validation_share, source.split_seed)
+        train, validation = hold_out(train, source.validation_share or 0.1, source.split_seed)
+    elif source.validation_share:
+        raise ValueError(
+            f"--validation-share has no effect: {validation.source} is for validation."
+        )
     else:
         validation = _matched(validation, train)
     return Splits(
@@ -82,7 +86,7 @@ def _read(source: DataSource, file: Path | None, split: named.Split) -> Examples
         return None
     if source.data_dir is not None:
         return named.from_folder(source.dataset, source.data_dir, split, source.options)
-    return None if source.file else named.from_hub(source.dataset, split)
+    return None if source.file else named.from_hub(source.dataset, split, source.options)
 
 
 def _matched(validation: Examples, train: Examples) -> Examples:
