@@ -9,12 +9,13 @@ from pathlib import Path
 from floodingx_ext.finetune._data.splits import Splits
 from floodingx_ext.finetune._loop import train
 from floodingx_ext.finetune._output_folder import RESULT, FolderInUseError
-from floodingx_ext.finetune._settings import Settings
+from floodingx_ext.finetune._settings import SEARCH, Settings
 from floodingx_ext.finetune._team import Team
 from floodingx_ext.robustness._attacks import AttackSettings
 from floodingx_ext.robustness._campaign import Campaign
+from floodingx_ext.robustness._presets import TWO_RUNS
 from floodingx_ext.robustness._resources import Resources
-from floodingx_ext.robustness._table import MODEL, failure_file, run_folder
+from floodingx_ext.robustness._table import MODEL, SEARCH_RUN, failure_file, run_folder
 from floodingx_ext.robustness._table_files import write_tables
 from floodingx_ext.robustness._targets import Targets
 from floodingx_ext.robustness._victim import Victim
@@ -53,12 +54,19 @@ class Grid:
         write_tables(self.output)
 
     def _folder(self, data: str, settings: Settings) -> Path:
-        return run_folder(self.output, data, settings.method, settings.seed)
+        method = TWO_RUNS if settings.method == SEARCH else settings.method
+        return run_folder(self.output, data, method, settings.seed)
+
+    def _train(self, settings: Settings, splits: Splits, path: Path) -> None:
+        if settings.method == SEARCH:
+            search = train(settings, splits, path.with_name(SEARCH_RUN), self.team)["search"]
+            settings = dataclasses.replace(settings, method="flooding", level=search["level"] or 0)
+        train(settings, splits, path, self.team)
 
     def _train_and_attack(
         self, folder: Path, settings: Settings, splits: Splits, targets: Targets
     ) -> None:
-        if not self._attempt(folder / MODEL, lambda path: train(settings, splits, path, self.team)):
+        if not self._attempt(folder / MODEL, functools.partial(self._train, settings, splits)):
             return
         victim = functools.cache(lambda: Victim(str(folder / MODEL), self.team.device))
 

@@ -8,6 +8,7 @@ from floodingx_ext.robustness._attacks import SUBSTITUTES
 
 PAPER_DATASETS = ("imdb", "ag_news", "sst2", "qnli", "mrpc")
 PAPER_METHODS = ("plain", "pgd", "freelb", "tavat", "infobert", "flooding-x")
+TWO_RUNS = "flooding-x-two-runs"  # find-level, and then flooding at its level from the start
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +36,7 @@ PRESETS = {
     "small": Preset(
         attacks=tuple(SUBSTITUTES.values()),
         examples=100,
-        training={**_SMALL, "epochs": 8, "max_length": 64},
+        training={**_SMALL, "epochs": 10, "max_length": 64},
         by_dataset={"imdb": {"max_length": 128}},
         rows=1024,
         validation_rows=200,

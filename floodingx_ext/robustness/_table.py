@@ -12,9 +12,9 @@ from floodingx_ext.finetune._data.named import DATASETS
 from floodingx_ext.finetune._output_folder import RESULT, SETTINGS, OutputFolder
 from floodingx_ext.robustness._attack_folder import AttackFolder
 from floodingx_ext.robustness._attacks import ATTACKS
-from floodingx_ext.robustness._presets import PAPER_DATASETS
+from floodingx_ext.robustness._presets import PAPER_DATASETS, TWO_RUNS
 
-MODEL = "model"
+MODEL, SEARCH_RUN = "model", "search"
 METHOD_TITLES = {
     "plain": "Plain",
     "pgd": "PGD",
@@ -23,6 +23,7 @@ METHOD_TITLES = {
     "infobert": "InfoBERT",
     "flooding": "Flooding",
     "flooding-x": "Flooding-X",
+    TWO_RUNS: "Flooding-X, two runs",
 }
 _MARKER = "table.json"
 
@@ -105,6 +106,10 @@ def _read_run(folder: Path, method: str, seed: int) -> Run:
         model = OutputFolder(folder / MODEL)
         description = model.read_json(SETTINGS, "RunSettings", ["settings", "data"])
         result = model.read_json(RESULT, "RunResult", ["train_seconds"])
+        if method == TWO_RUNS:
+            first = OutputFolder(folder / SEARCH_RUN).read_json(RESULT, "RunResult", ["search"])
+            result |= {"search": first["search"], "flood_level": first["search"]["level"]}
+            result["train_seconds"] += first["train_seconds"]
     attacks = {}
     for name in ATTACKS:
         if result is not None and (folder / name / RESULT).exists():

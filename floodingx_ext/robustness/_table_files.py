@@ -76,12 +76,7 @@ def _notes(runs: Sequence[Run], attacks: Sequence[str]) -> Iterator[str]:
     for run in runs:
         name = f"{run.data_title}, {METHOD_TITLES[run.method]}, seed {run.seed}"
         if run.result and "flood_level" in run.result:
-            level = run.result["flood_level"]
-            yield f"{name}: " + (
-                "no level was found, so it equals plain training."
-                if level is None
-                else f"flooded at {level:.3g}."
-            )
+            yield f"{name}: {_level_note(run.result)}"
         for part, cause in run.failures.items():
             yield f"{name}: {'training' if part == MODEL else ATTACKS[part].title} failed. {cause}"
         for attack, cell in run.attacks.items():
@@ -92,6 +87,13 @@ def _notes(runs: Sequence[Run], attacks: Sequence[str]) -> Iterator[str]:
                     f"{name}: {ATTACKS[attack].title} used up its {budget} queries on {spent} "
                     "example(s), which count as surviving."
                 )
+
+
+def _level_note(result: dict[str, Any]) -> str:
+    if result["flood_level"] is None:
+        return "no level was found, so it equals plain training."
+    source = f", from {result['search']['source']}" if "search" in result else ""
+    return f"flooded at {result['flood_level']:.3g}{source}."
 
 
 def _markdown(attacks: Sequence[str], rows: Sequence[list[str]], notes: Sequence[str]) -> str:

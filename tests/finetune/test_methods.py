@@ -246,6 +246,15 @@ def test_other_architectures(tmp_path, architecture):
         assert method.backward(batch, 1.0).item() > clean
 
 
+def test_a_model_that_pads_its_own_input_is_refused_not_left_unperturbed(tmp_path):
+    options = {"vocab_size": len(VOCABULARY), "attention_window": 32, "pad_token_id": 0, **SIZES}
+    transformers.LongformerModel(transformers.LongformerConfig(**options)).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    method, batch = prepare(tmp_path, "freelb")
+    with pytest.raises(ValueError, match="cannot be perturbed"):
+        method.backward(batch, 1.0)
+
+
 def test_the_papers_defaults():
     def row(method):
         s = make_settings(method)

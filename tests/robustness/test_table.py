@@ -100,6 +100,19 @@ def test_a_table_grows_in_pieces_and_survives_a_kill_or_a_clash(table, tmp_path)
     assert r"my\_rows\textbar{}\$x\&.csv" in (tmp_path / "out/table.tex").read_text()
 
 
+def test_two_runs_flood_at_the_searchs_level_and_count_both_times(table, tmp_path):
+    flags = "--epochs 24 --learning-rate 0.01 --probe-batches 4 --rule three-quarters"
+    printed = table(f"--datasets sst2 --methods flooding-x-two-runs --attacks mlm-swap {flags}")
+    run = tmp_path / "out/sst2/flooding-x-two-runs-seed42"
+    search, model = result_of(run / "search"), result_of(run / "model")
+    assert model["flood_level"] == search["search"]["level"] > 0
+    assert f"flooded at {model['flood_level']:.3g}, from accordance" in printed
+    (row,) = csv_rows(tmp_path / "out")
+    assert float(row["train_seconds"]) == pytest.approx(
+        search["train_seconds"] + model["train_seconds"]
+    )
+
+
 def test_a_folder_of_other_things_is_refused(table):
     assert "neither empty nor a table's" in table("--datasets sst2 --output data", fails=True)
 

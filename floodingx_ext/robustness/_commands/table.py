@@ -10,11 +10,11 @@ from floodingx_ext.finetune._commands import flag_types as types
 from floodingx_ext.finetune._commands import flags
 from floodingx_ext.finetune._data.named import DATASETS
 from floodingx_ext.finetune._data.splits import DataSource, Splits, load_splits
-from floodingx_ext.finetune._settings import TRAINING_METHODS, Settings, settings_for_each
+from floodingx_ext.finetune._settings import SEARCH, TRAINING_METHODS, Settings, settings_for_each
 from floodingx_ext.finetune._team import Team, choose_device
 from floodingx_ext.robustness._attacks import ATTACKS, AttackSettings, ResourcePaths
 from floodingx_ext.robustness._commands.flags import add_attack_flags, require_textattack
-from floodingx_ext.robustness._presets import PAPER_DATASETS, PAPER_METHODS, PRESETS
+from floodingx_ext.robustness._presets import PAPER_DATASETS, PAPER_METHODS, PRESETS, TWO_RUNS
 from floodingx_ext.robustness._targets import Targets, evaluation_rows, make_targets
 
 
@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("the grid")
     several = functools.partial(group.add_argument, nargs="+", action="extend", type=str.lower)
     several("--datasets", choices=DATASETS, help="default: all five, unless --file is given")
-    several("--methods", choices=TRAINING_METHODS, help="default: all but flooding")
+    several("--methods", choices=[*TRAINING_METHODS, TWO_RUNS], help="default: the paper's six")
     several("--attacks", choices=ATTACKS, help="the paper's three, then the substitute for each")
     several("--seeds", type=types.whole(0), metavar="N", help="of training (default: 42)")
     group.add_argument("--examples", type=types.whole(1), metavar="N", help="an attack")
@@ -96,9 +96,10 @@ def _sources(args: Namespace) -> dict[str, DataSource]:
 def _runs(args: Namespace, data: str) -> list[Settings]:
     preset = PRESETS[args.preset]
     given = {**preset.training, **preset.by_dataset.get(data, {}), **flags.given(args, Settings)}
+    methods = [SEARCH if name == TWO_RUNS else name for name in args.methods or PAPER_METHODS]
     return [
         dataclasses.replace(settings, seed=seed)
-        for settings in settings_for_each(list(dict.fromkeys(args.methods or PAPER_METHODS)), given)
+        for settings in settings_for_each(list(dict.fromkeys(methods)), given)
         for seed in dict.fromkeys(args.seeds or [Settings.seed])
     ]
 
