@@ -23,6 +23,8 @@ from floodingx_ext.finetune._team import Team
 
 SAMPLE = Path(__file__).parents[1] / "examples" / "sample.tsv"
 TRAINING_ROWS = {"sst2": 67_349, "qnli": 104_743, "mrpc": 3_668, "ag_news": 108_000, "imdb": 22_500}
+_ONE_PASS = ["plain", "flooding", "flooding-x"]  # these differ little, so they get every turn
+_SLOW = [method for method in TRAINING_METHODS if method not in _ONE_PASS]
 
 
 def _seconds(call: Callable[[], object], device: torch.device) -> float:
@@ -49,20 +51,20 @@ def measure(model: str, file: Path, steps: int, device: torch.device) -> dict[st
     def probe() -> None:
         probe_accordance(prober.classifier.model, prober.probe_loss, batches)
 
-    seconds: dict[str, list[float]] = {method: [] for method in learners}
+    seconds: dict[str, dict[int, float]] = {method: {} for method in learners}
     probe_seconds = []
     for step in range(steps):  # in turns and on the same rows, so that each ratio is fair
-        for method in TRAINING_METHODS[:: 1 if step % 2 else -1]:
-            seconds[method].append(_seconds(learners[method].step, device))
-        if step % 4 == 0:
+        turn = _ONE_PASS[step % 3 :] + _ONE_PASS[: step % 3]
+        for method in turn + (_SLOW if step % 8 == 0 else []):
+            learners[method].steps_done = step
+            seconds[method][step] = _seconds(learners[method].step, device)
+        if step % 16 == 0:
             probe_seconds.append(_seconds(probe, device))
 
-    probe_in_steps = statistics.median(probe_seconds) / statistics.mean(seconds["plain"])
+    plain = seconds["plain"]
+    probe_in_steps = statistics.median(probe_seconds) / statistics.mean(plain.values())
     ratios = {
-        method: statistics.quantiles(
-            [own / plain for own, plain in zip(times, seconds["plain"], strict=True)],
-            method="inclusive",
-        )
+        method: statistics.quantiles([times[s] / plain[s] for s in times], method="inclusive")
         for method, times in seconds.items()
     }
     defaults = make_settings("flooding-x")
@@ -75,7 +77,7 @@ def measure(model: str, file: Path, steps: int, device: torch.device) -> dict[st
         "model": model,
         "rows": len(splits.train),
         "steps": steps,
-        "mean_seconds": {method: statistics.mean(times) for method, times in seconds.items()},
+        "mean_seconds": {method: statistics.mean(times.values()) for method, times in seconds.items()},
         "quartiles_to_plain": ratios,
         "probe_in_plain_steps": probe_in_steps,
         "probe_every": intervals,
@@ -90,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--file", type=Path, default=SAMPLE, help="texts and labels")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=48, help="at least 9")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
     args = parser.parse_args()
