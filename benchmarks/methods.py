@@ -77,7 +77,9 @@ def measure(model: str, file: Path, steps: int, device: torch.device) -> dict[st
         "model": model,
         "rows": len(splits.train),
         "steps": steps,
-        "mean_seconds": {method: statistics.mean(times.values()) for method, times in seconds.items()},
+        "mean_seconds": {
+            method: statistics.mean(times.values()) for method, times in seconds.items()
+        },
         "quartiles_to_plain": ratios,
         "probe_in_plain_steps": probe_in_steps,
         "probe_every": intervals,
@@ -94,8 +96,9 @@ def main() -> None:
     parser.add_argument("--file", type=Path, default=SAMPLE, help="texts and labels")
     parser.add_argument("--steps", type=int, default=48, help="at least 9")
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
     result = measure(args.model, args.file, args.steps, args.device)
     (args.out / f"methods-{args.device.type}.json").write_text(json.dumps(result, indent=1) + "\n")
     rows = [

@@ -32,8 +32,9 @@ def _write(path: Path, rows: list[dict[str, str]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="such as SST-2's train.tsv")
-    parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
     examples = read_examples(args.file)
     rows = [
         {"text": " ".join(texts), "label": label}

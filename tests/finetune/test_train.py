@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.overfitting import plan, report
 from floodingx_ext.finetune._learner import Learner
 from floodingx_ext.finetune._methods import METHODS
 from floodingx_ext.finetune._methods.flooding import default_probe_every
@@ -24,6 +25,7 @@ from tests.finetune.helpers import (
     weights,
     write_rows,
 )
+from tests.reference import ROOT
 
 
 @pytest.fixture
@@ -247,3 +249,10 @@ def test_bad_flags_are_named(floodingx, quick, flags, message):
 @pytest.mark.parametrize("command", ["train", "find-level", "inspect", "info"])
 def test_help(floodingx, command):
     assert f"usage: floodingx {command}" in floodingx(command, "--help")
+
+
+def test_the_studys_page_shows_what_its_recorded_runs_give():
+    page = (ROOT / "docs/overfitting.md").read_text()
+    lines = report.tables(plan.RESULTS).splitlines()
+    assert len(lines) > 40
+    assert [line for line in lines if line not in page] == []
