@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from benchmarks.timing import describe_machine, markdown_table
+from examples.labelled_text import SAMPLE
 from floodingx_ext.finetune._data.examples import read_examples
 from floodingx_ext.robustness._attacks import SUBSTITUTES, AttackSettings, ResourcePaths
 from floodingx_ext.robustness._campaign import attack_text
@@ -24,7 +25,6 @@ from floodingx_ext.robustness._textattack import textattack
 from floodingx_ext.robustness._victim import Victim, output_indices
 
 CPU = torch.device("cpu")
-SAMPLE = Path(__file__).parents[1] / "examples" / "sample.tsv"
 
 
 def _contenders(name: str, victim: Victim, paths: ResourcePaths) -> dict[str, Any]:

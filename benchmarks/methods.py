@@ -3,14 +3,13 @@
 import argparse
 import json
 import statistics
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.timing import describe_machine, markdown_table
+from benchmarks.timing import describe_machine, markdown_table, seconds_of
+from examples.labelled_text import SAMPLE
 from floodingx_ext import probe_accordance
 from floodingx_ext.finetune._data.splits import DataSource, load_splits
 from floodingx_ext.finetune._learner import Learner
@@ -21,18 +20,9 @@ from floodingx_ext.finetune._schedule import Schedule
 from floodingx_ext.finetune._settings import TRAINING_METHODS, make_settings
 from floodingx_ext.finetune._team import Team
 
-SAMPLE = Path(__file__).parents[1] / "examples" / "sample.tsv"
 TRAINING_ROWS = {"sst2": 67_349, "qnli": 104_743, "mrpc": 3_668, "ag_news": 108_000, "imdb": 22_500}
 _ONE_PASS = ["plain", "flooding", "flooding-x"]  # these differ little, so they get every turn
 _SLOW = [method for method in TRAINING_METHODS if method not in _ONE_PASS]
-
-
-def _seconds(call: Callable[[], object], device: torch.device) -> float:
-    started = time.perf_counter()
-    call()
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter() - started
 
 
 def measure(model: str, file: Path, steps: int, device: torch.device) -> dict[str, Any]:
@@ -57,9 +47,9 @@ def measure(model: str, file: Path, steps: int, device: torch.device) -> dict[st
         turn = _ONE_PASS[step % 3 :] + _ONE_PASS[: step % 3]
         for method in turn + (_SLOW if step % 8 == 0 else []):
             learners[method].steps_done = step
-            seconds[method][step] = _seconds(learners[method].step, device)
+            seconds[method][step] = seconds_of(learners[method].step, device)
         if step % 16 == 0:
-            probe_seconds.append(_seconds(probe, device))
+            probe_seconds.append(seconds_of(probe, device))
 
     plain = seconds["plain"]
     probe_in_steps = statistics.median(probe_seconds) / statistics.mean(plain.values())

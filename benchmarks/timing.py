@@ -30,11 +30,11 @@ class Timing(NamedTuple):
         return f"{self.median:,.{digits}f} ({self.low:,.{digits}f}-{self.high:,.{digits}f})"
 
 
-def _seconds(call: Call, device: torch.device) -> float:
+def seconds_of(call: Call, device: torch.device) -> float:
     start = time.perf_counter()
     call()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
     return time.perf_counter() - start
 
 
@@ -54,7 +54,7 @@ def time_calls(
                 continue
             spent = 0.0
             while spent < 0.05:  # quick calls get more samples
-                seconds = _seconds(call, device)
+                seconds = seconds_of(call, device)
                 samples[name].append(seconds * 1e3)
                 spent += seconds
     quartiles = {n: statistics.quantiles(s, method="inclusive") for n, s in samples.items()}
