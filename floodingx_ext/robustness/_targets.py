@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from floodingx_ext.finetune._data import named, names
-from floodingx_ext.finetune._data.examples import Examples, read_examples
-from floodingx_ext.finetune._data.splits import DataSource, load_splits
+from floodingx_ext.finetune._data.examples import Examples
+from floodingx_ext.finetune._data.splits import DataSource, load_splits, read_split
 from floodingx_ext.finetune._data.table import shown
 from floodingx_ext.finetune._output_folder import SETTINGS, OutputFolder
 
@@ -50,18 +50,12 @@ def make_targets(
 
 def evaluation_rows(source: DataSource) -> Examples:
     """Return a file's rows, or those that a named data set is scored on."""
-    if source.file is not None:
-        examples = read_examples(source.file, source.options)
-        return named.conform(examples, source.dataset) if source.dataset else examples
-    if source.dataset is None:
+    if source.file is None and source.dataset is None:
         raise ValueError("--data-dir needs --dataset. For a file of your own, pass --file.")
     # GLUE's test labels are not public.
-    split: named.Split = "validation" if named.DATASETS[source.dataset].has_validation else "test"
-    found = (
-        named.from_folder(source.dataset, source.data_dir, split, source.options)
-        if source.data_dir
-        else named.from_hub(source.dataset, split, source.options)
-    )
+    is_glue = source.dataset is not None and named.DATASETS[source.dataset].has_validation
+    split: named.Split = "validation" if is_glue else "test"
+    found = read_split(source, source.file, split)
     if found is None:
         raise ValueError(f"{source.data_dir} has no {split} file of {source.dataset}. Pass --file.")
     return found

@@ -56,12 +56,12 @@ class Splits:
 def load_splits(source: DataSource) -> Splits:
     if source.data_dir and not source.dataset:
         raise ValueError("--data-dir needs --dataset. For a file of your own, pass --file.")
-    train = _read(source, source.file, "train")
+    train = read_split(source, source.file, "train")
     if train is None:
         raise ValueError("There is no data. Pass --file with your own, or --dataset.")
     check_several_classes(train)
     classes = list(named.DATASETS[source.dataset].classes if source.dataset else train.counts())
-    validation = _read(source, source.validation_file, "validation")
+    validation = read_split(source, source.validation_file, "validation")
     if validation is None:
         train, validation = hold_out(train, source.validation_share or 0.1, source.split_seed)
     elif source.validation_share:
@@ -78,7 +78,7 @@ def load_splits(source: DataSource) -> Splits:
     )
 
 
-def _read(source: DataSource, file: Path | None, split: named.Split) -> Examples | None:
+def read_split(source: DataSource, file: Path | None, split: named.Split) -> Examples | None:
     if file is not None:
         examples = read_examples(file, source.options)
         return named.conform(examples, source.dataset) if source.dataset else examples
