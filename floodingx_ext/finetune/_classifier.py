@@ -16,6 +16,7 @@ Batch = dict[str, Tensor]
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _DEFAULT_LENGTH = 512
+_UNLIMITED = 10**9
 
 
 class Classifier:
@@ -77,12 +78,11 @@ class Classifier:
     @torch.no_grad()
     def score(self, examples: Examples, rows: list[int], batch_size: int) -> tuple[float, float]:
         """Return the summed loss and the number of right answers, with dropout off."""
-        rows = sorted(rows, key=lambda row: sum(map(len, examples.texts[row])))  # less padding
         sums = torch.zeros(2, dtype=torch.float64)
         was_training = self.model.training
         self.model.eval()
-        for start in range(0, len(rows), batch_size):
-            batch = self.encode(examples, rows[start : start + batch_size])
+        for chosen in batches_by_length(examples, rows, batch_size):
+            batch = self.encode(examples, chosen)
             logits, labels = self.forward(batch).logits.float().cpu(), batch["labels"].cpu()
             sums[0] += F.cross_entropy(logits, labels, reduction="sum")
             sums[1] += (logits.argmax(1) == labels).sum()
@@ -96,6 +96,12 @@ class Classifier:
             *map(list, zip(*texts, strict=True)), truncation=True, max_length=self.max_length + 1
         )
         return sum(len(ids) > self.max_length for ids in encoded["input_ids"]) / len(texts)
+
+
+def batches_by_length(examples: Examples, rows: Sequence[int], size: int) -> list[list[int]]:
+    """Rows of like length need less padding."""
+    ordered = sorted(rows, key=lambda row: sum(map(len, examples.texts[row])))
+    return [ordered[start : start + size] for start in range(0, len(ordered), size)]
 
 
 def model_inputs(
@@ -158,9 +164,15 @@ def _in_head_order(classes: list[str], config: Any) -> list[str]:
     return [ours[label] for label in theirs] if sorted(theirs) == sorted(ours) else classes
 
 
-def _max_length(config: Any, tokenizer: Any, settings: Settings) -> int:
+def token_limit(config: Any, tokenizer: Any, if_unlimited: int = _DEFAULT_LENGTH) -> int:
+    """Models with relative positions, such as XLNet, have only their tokenizer's limit, if any."""
     positions = getattr(config, "max_position_embeddings", -1)
-    limit: int = min(tokenizer.model_max_length, positions if positions > 0 else 10**9)
+    limits = [n for n in (positions, tokenizer.model_max_length) if 0 < n < _UNLIMITED]
+    return int(min(limits, default=if_unlimited))
+
+
+def _max_length(config: Any, tokenizer: Any, settings: Settings) -> int:
+    limit = token_limit(config, tokenizer, _UNLIMITED)
     least = tokenizer.num_special_tokens_to_add(pair=True) + 2
     if settings.max_length is None:
         return min(limit, _DEFAULT_LENGTH)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy
 
+from floodingx_ext.finetune._classifier import batches_by_length
 from floodingx_ext.finetune._data.examples import Examples
 from floodingx_ext.finetune._output_folder import versions
 from floodingx_ext.finetune._progress import Progress
@@ -75,12 +76,10 @@ class Campaign:
 
     def _check_labels(self, rows: list[int], indices: dict[str, int]) -> list[str]:
         examples = self.targets.examples
-        rows = sorted(rows, key=lambda row: sum(map(len, examples.texts[row])))
-        answers = []
-        for start in range(0, len(rows), 16):
-            texts = [examples.texts[row] for row in rows[start : start + 16]]
-            answers += self.victim.logits(texts).argmax(1).tolist()
-        truth = [indices[examples.labels[row]] for row in rows]
+        truth, answers = [], []
+        for batch in batches_by_length(examples, rows, 16):
+            truth += [indices[examples.labels[row]] for row in batch]
+            answers += self.victim.logits([examples.texts[row] for row in batch]).argmax(1).tolist()
         if warning := flipped_labels_warning(truth, answers, len(self.victim.classes)):
             print(f"Warning: {warning}", file=sys.stderr)
         return [warning] if warning else []

@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import transformers
 from lru import LRU
 from torch import Tensor
 
-from floodingx_ext.finetune._classifier import model_inputs
+from floodingx_ext.finetune._classifier import model_inputs, token_limit
 
 Encode = Callable[[list[str]], Tensor]
 
@@ -36,7 +35,7 @@ def remembering(encode: Encode) -> Encode:
 def mean_pooled_encoder(name: str, device: torch.device) -> Encode:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModel.from_pretrained(name).to(device).eval()
-    length = min(_ENCODER_TOKENS, token_limit(model, tokenizer))
+    length = min(_ENCODER_TOKENS, token_limit(model.config, tokenizer))
 
     @torch.no_grad()
     def encode(texts: list[str]) -> Tensor:
@@ -61,11 +60,6 @@ def universal_sentence_encoder(location: str) -> Encode:
     return encode
 
 
-def token_limit(model: Any, tokenizer: Any) -> int:
-    positions = getattr(model.config, "max_position_embeddings", -1)
-    return int(min(tokenizer.model_max_length, positions if positions > 0 else 512))
-
-
 class MaskedLM:
     def __init__(self, name: str, device: torch.device):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -77,7 +71,7 @@ class MaskedLM:
         if model.config.model_type not in ("bert", "distilbert"):
             raise ValueError("the attack needs a BERT or DistilBERT, for their word pieces")
         self._model = model.to(device).eval()
-        self._length = token_limit(model, self.tokenizer)
+        self._length = token_limit(model.config, self.tokenizer)
         self.best_tokens = functools.lru_cache(2**12)(self._best_tokens)
 
     def token_ids(self, text: str) -> list[int]:

@@ -7,10 +7,14 @@ import torch
 import transformers
 from torch import Tensor
 
-from floodingx_ext.finetune._classifier import ensure_padding, model_inputs, quiet_transformers
+from floodingx_ext.finetune._classifier import (
+    ensure_padding,
+    model_inputs,
+    quiet_transformers,
+    token_limit,
+)
 from floodingx_ext.finetune._data.examples import Examples, label_key
 from floodingx_ext.finetune._data.table import shown
-from floodingx_ext.robustness._encoders import token_limit
 
 
 class Victim:
@@ -35,7 +39,7 @@ class Victim:
         ensure_padding(model, self.tokenizer)
         self.name, self.model = name, model.to(device).eval()
         self.classes = [str(label) for _, label in sorted(model.config.id2label.items())]
-        self.max_length = token_limit(model, self.tokenizer)
+        self.max_length = token_limit(model.config, self.tokenizer)
         self._row: tuple[str, ...] = ("",)
         self._column = 0
 

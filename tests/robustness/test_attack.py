@@ -12,7 +12,7 @@ import transformers
 
 from floodingx_ext.robustness._attack_folder import AttackFolder
 from floodingx_ext.robustness._attacks import ATTACKS
-from tests.finetune.helpers import make_rows, result_of, write_rows
+from tests.finetune.helpers import VOCABULARY, make_rows, result_of, save_tokenizer, write_rows
 from tests.finetune.test_resume import Killed, at_call, die
 from tests.reference import ROOT
 
@@ -177,6 +177,16 @@ def test_an_untrained_model_is_refused(attack, small_model):
     flags = "--attack mlm-swap --file test.csv"
     assert "not a trained classifier" in attack(flags, model=small_model, fails=True)
     assert "no trained head" in attack(flags, "--masked-lm", small_model, fails=True)
+
+
+def test_texts_are_cut_where_training_cut_them_also_past_512_tokens(floodingx, attack, tmp_path):
+    config = transformers.XLNetConfig(len(VOCABULARY), 16, 1, 2, 32, pad_token_id=0)
+    transformers.XLNetModel(config).save_pretrained(tmp_path / "xlnet")
+    save_tokenizer(tmp_path / "xlnet")
+    flags = "--model xlnet --file test.csv --method plain --epochs 1 --max-length 600 --output run"
+    floodingx("train", *flags.split())
+    attack("--attack wordnet-swap --output out", model="run")
+    assert AttackFolder(tmp_path / "out/wordnet-swap").description()["max_length"] == 600
 
 
 def test_a_model_saved_under_transformers_5_can_be_attacked(attack, tmp_path):
