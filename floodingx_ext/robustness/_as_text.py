@@ -26,6 +26,13 @@ def as_markdown(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(text.split()))
 
 
+def markdown_table(head: Sequence[str], rows: Iterable[Sequence[str]], notes: Iterable[str]) -> str:
+    lines = [
+        f"| {' | '.join(map(as_markdown, row))} |" for row in [head, ["---"] * len(head), *rows]
+    ]
+    return "\n".join([*lines, "", *(f"- {as_markdown(note)}" for note in notes), ""])
+
+
 def as_latex(text: str) -> str:
     def escaped(match: re.Match[str]) -> str:
         return _LATEX.get(match[0], f"\\{match[0]}")

@@ -9,19 +9,24 @@ from typing import Any
 from scipy import stats
 
 TITLES = {"clean": "Clean%", "aua": "Aua%", "suc": "Suc%", "queries": "#Query"}
+MEANINGS = {
+    "clean": "accuracy before the attack",
+    "aua": "accuracy under attack",
+    "suc": "right answers that the attack turned",
+    "queries": "texts scored per attacked example",
+}
 OUTCOMES = ("succeeded", "failed", "exhausted", "skipped")
+RIGHT_AFTER = ("failed", "exhausted")  # as in TextAttack, an exhausted budget counts as surviving
+RIGHT_BEFORE = ("succeeded", *RIGHT_AFTER)
 
 Estimate = dict[str, float | None]  # value, low, high
 
 
 def summarise(records: Sequence[Mapping[str, Any]], models: int = 1) -> dict[str, Any]:
-    """Pool ``models`` that met the same examples. Intervals count each example once.
-
-    An exhausted budget counts as surviving, as in TextAttack.
-    """
+    """Pool ``models`` that met the same examples. Intervals count each example once."""
     counts = Counter(record["outcome"] for record in records)
-    survived = counts["failed"] + counts["exhausted"]
-    attacked = survived + counts["succeeded"]
+    survived = sum(counts[outcome] for outcome in RIGHT_AFTER)
+    attacked = sum(counts[outcome] for outcome in RIGHT_BEFORE)
     queries = defaultdict(list)
     for record in records:
         if record["outcome"] != "skipped":
@@ -57,6 +62,21 @@ def _mean(by_example: list[list[int]]) -> Estimate:
     error = statistics.stdev(map(statistics.fmean, by_example)) / math.sqrt(len(by_example))
     reach = float(stats.t.ppf(0.975, len(by_example) - 1)) * error
     return {"value": mean, "low": max(mean - reach, 1), "high": mean + reach}
+
+
+def paired_difference(by_seed: Sequence[Sequence[int]]) -> dict[str, float]:
+    """Return the mean in points of each seed's -1, 0 or 1 for each example.
+
+    The interval is Bonett and Price's: one made-up win and one loss keep it sound where the two
+    models hardly ever differ.
+    """
+    by_example = list(map(statistics.fmean, zip(*by_seed, strict=True)))
+    padded = [*by_example, -1, 1]
+    centre = statistics.fmean(padded)
+    reach = float(stats.norm.ppf(0.975)) * statistics.pstdev(padded) / math.sqrt(len(padded))
+    value = 100 * sum(map(sum, by_seed)) / sum(map(len, by_seed))
+    low, high = max(centre - reach, -1), min(centre + reach, 1)
+    return {"value": value, "low": 100 * low, "high": 100 * high}
 
 
 def formatted(estimate: Estimate) -> str:

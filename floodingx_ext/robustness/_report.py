@@ -9,7 +9,7 @@ from typing import Any
 
 from floodingx_ext.robustness._as_text import as_csv
 from floodingx_ext.robustness._attacks import ATTACKS
-from floodingx_ext.robustness._metrics import OUTCOMES, TITLES, formatted
+from floodingx_ext.robustness._metrics import MEANINGS, OUTCOMES, TITLES, formatted
 
 Record = Mapping[str, Any]
 
@@ -27,10 +27,23 @@ def spreadsheet(records: Sequence[Record]) -> str:
 
 
 def headline(attack: str, result: Record) -> list[str]:
+    figures = [
+        f"{title} {value}".ljust(24) + f"  {meaning}" for title, value, meaning in _figures(result)
+    ]
+    return [_opening(attack, result), *figures, *_remarks(attack, result)]
+
+
+def _opening(attack: str, result: Record) -> str:
+    return f"{ATTACKS[attack].title} on {result['examples']} examples, with 95% intervals:"
+
+
+def _figures(result: Record) -> list[tuple[str, str, str]]:
+    return [(title, formatted(result[name]), MEANINGS[name]) for name, title in TITLES.items()]
+
+
+def _remarks(attack: str, result: Record) -> list[str]:
     kind = ATTACKS[attack]
     lines = [
-        f"{kind.title} on {result['examples']} examples, with 95% intervals:",
-        "  ".join(f"{title} {formatted(result[name])}" for name, title in TITLES.items()),
         "{succeeded} succeeded, {failed} failed, {exhausted} ran out of queries (counted as "
         "failed), {skipped} skipped because the model was already wrong.".format(**result),
     ]
@@ -48,20 +61,26 @@ def page(description: Record, result: Record, records: Sequence[Record]) -> str:
         text = _marked_changes(record["original"], record["adversarial"] or record["original"])
         if record["other_text"] is not None:
             text += f"<br><small>Unchanged: {html.escape(record['other_text'])}</small>"
-        rows.append(f"<tr>{''.join(f'<td>{cell}</td>' for cell in [*cells, text])}</tr>")
-    lines = headline(description["settings"]["attack"], result)
+        rows.append(_table_row([*cells, text]))
+    attack = description["settings"]["attack"]
     return "\n".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8"><title>Robustness report</title>',
             f"<style>{_STYLE}</style><h1>Robustness of {html.escape(description['model'])}</h1>",
-            *(f"<p>{html.escape(line)}</p>" for line in lines),
+            f"<p>{_opening(attack, result)}</p>",
+            f"<table>{''.join(map(_table_row, _figures(result)))}</table>",
+            *(f"<p>{html.escape(line)}</p>" for line in _remarks(attack, result)),
             "<p>Read the successes: an edit that changes the meaning is no real attack.</p>",
-            f"<table><tr>{''.join(f'<th>{name}</th>' for name in [*_COLUMNS[:5], 'text'])}</tr>",
+            f"<table>{_table_row([*_COLUMNS[:5], 'text'], 'th')}",
             *rows,
             f"</table><h2>Settings</h2><pre>{html.escape(json.dumps(description, indent=2))}</pre>",
             "</html>\n",
         ]
     )
+
+
+def _table_row(cells: Sequence[str], tag: str = "td") -> str:
+    return f"<tr>{''.join(f'<{tag}>{cell}</{tag}>' for cell in cells)}</tr>"
 
 
 def _marked_changes(original: str, adversarial: str) -> str:

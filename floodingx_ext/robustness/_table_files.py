@@ -1,18 +1,21 @@
 """Writes the results table as Markdown, LaTeX and CSV."""
 
 import itertools
+import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from floodingx_ext.finetune._output_folder import OutputFolder
-from floodingx_ext.robustness._as_text import as_csv, as_latex, as_markdown
+from floodingx_ext.robustness._as_text import as_csv, as_latex, markdown_table
 from floodingx_ext.robustness._attacks import ATTACKS
+from floodingx_ext.robustness._gains import gains_markdown
 from floodingx_ext.robustness._metrics import OUTCOMES, TITLES, formatted, summarise
 from floodingx_ext.robustness._table import METHOD_TITLES, MODEL, Run, read_runs, writing_to
 
-MARKDOWN, LATEX, CSV = "table.md", "table.tex", "table.csv"
+MARKDOWN, LATEX, CSV, GAINS = "table.md", "table.tex", "table.csv", "gains.md"
 _PER_ATTACK = ("aua", "suc", "queries")
 _LEAD = ["Data", "Method", "Training s", "Examples", TITLES["clean"]]
 
@@ -21,16 +24,14 @@ def write_tables(table: Path) -> None:
     with writing_to(table):
         runs = read_runs(table)
         attacks = [a for a in ATTACKS if any(a in (*run.attacks, *run.failures) for run in runs)]
-        rows = [_row(seeds, attacks) for seeds in _grouped(runs, lambda r: (r.data, r.method))]
+        groups = [list(seeds) for _, seeds in itertools.groupby(runs, lambda r: (r.data, r.method))]
+        rows = [_row(seeds, attacks) for seeds in groups]
         notes = list(dict.fromkeys(_notes(runs, attacks)))
         folder = OutputFolder(table)
         folder.write_text(MARKDOWN, _markdown(attacks, rows, notes))
         folder.write_text(LATEX, _latex(attacks, rows, notes))
         folder.write_text(CSV, as_csv(_csv_rows(runs)))
-
-
-def _grouped(runs: Sequence[Run], key: Callable[[Run], Any]) -> list[list[Run]]:
-    return [list(group) for _, group in itertools.groupby(runs, key)]
+        folder.write_text(GAINS, gains_markdown(groups, attacks))
 
 
 def _pooled(seeds: Sequence[Run], attack: str) -> dict[str, Any] | str:
@@ -65,20 +66,12 @@ def _notes(runs: Sequence[Run], attacks: Sequence[str]) -> Iterator[str]:
     yield "Brackets hold 95% intervals over the examples. They leave out the spread between seeds."
     if substitutes := [ATTACKS[a].title for a in attacks if ATTACKS[a].stands_in_for]:
         yield f"Substitutes, whose figures are not the paper's attacks': {', '.join(substitutes)}."
+    yield from _size_notes(runs)
+    yield from _failure_notes(runs)
     for run in runs:
-        if run.description and run.result:
-            settings, rows = run.description["settings"], run.description["data"]["train"]["rows"]
-            yield (
-                f"{run.data_title}: {settings['model']}, {rows:,} rows, "
-                f"{settings['epochs']} epochs, {run.result['max_length']} tokens, "
-                f"on {run.result['device']}."
-            )
-    for run in runs:
-        name = f"{run.data_title}, {METHOD_TITLES[run.method]}, seed {run.seed}"
+        name = _name(run)
         if run.result and "flood_level" in run.result:
             yield f"{name}: {_level_note(run.result)}"
-        for part, cause in run.failures.items():
-            yield f"{name}: {'training' if part == MODEL else ATTACKS[part].title} failed. {cause}"
         for attack, cell in run.attacks.items():
             yield from (f"{name}: {warning}" for warning in cell.warnings)
             if spent := sum(record["outcome"] == "exhausted" for record in cell.records):
@@ -87,6 +80,34 @@ def _notes(runs: Sequence[Run], attacks: Sequence[str]) -> Iterator[str]:
                     f"{name}: {ATTACKS[attack].title} used up its {budget} queries on {spent} "
                     "example(s), which count as surviving."
                 )
+
+
+def _name(run: Run) -> str:
+    return f"{run.data_title}, {METHOD_TITLES[run.method]}, seed {run.seed}"
+
+
+def _failure_notes(runs: Sequence[Run]) -> Iterator[str]:
+    """Data that cannot be read fails every run on it, and is told once."""
+    names = defaultdict(list)
+    for run in runs:
+        for part, cause in run.failures.items():
+            work = "training" if part == MODEL else ATTACKS[part].title
+            names[f"{work} failed. {cause}"].append(_name(run))
+    for failure, (first, *others) in names.items():
+        yield f"{first}{f', and {len(others)} more' if others else ''}: {failure}"
+
+
+def _size_notes(runs: Sequence[Run]) -> list[str]:
+    data_titles = defaultdict(list)
+    for run in runs:
+        if run.description and run.result:
+            settings, rows = run.description["settings"], run.description["data"]["train"]["rows"]
+            sizes = (
+                f"{settings['model']}, {rows:,} rows, {settings['epochs']} epochs, "
+                f"{run.result['max_length']} tokens, on {run.result['device']}"
+            )
+            data_titles[sizes].append(run.data_title)
+    return [f"{', '.join(dict.fromkeys(names))}: {sizes}." for sizes, names in data_titles.items()]
 
 
 def _level_note(result: dict[str, Any]) -> str:
@@ -98,20 +119,27 @@ def _level_note(result: dict[str, Any]) -> str:
 
 def _markdown(attacks: Sequence[str], rows: Sequence[list[str]], notes: Sequence[str]) -> str:
     head = _LEAD + [f"{ATTACKS[a].title} {TITLES[m]}" for a in attacks for m in _PER_ATTACK]
-    lines = [
-        f"| {' | '.join(map(as_markdown, row))} |" for row in [head, ["---"] * len(head), *rows]
-    ]
-    return "\n".join([*lines, "", *(f"- {as_markdown(note)}" for note in notes), ""])
+    return markdown_table(head, rows, notes)
 
 
 def _latex(attacks: Sequence[str], rows: Sequence[list[str]], notes: Sequence[str]) -> str:
     def line(cells: Sequence[str]) -> str:
         return " & ".join(map(as_latex, cells)) + r" \\"
 
+    def two_lines(row: Sequence[str]) -> str:
+        """With the intervals beside the figures, a page would shrink them past reading."""
+        values, intervals = zip(
+            *(re.split(r" (?=\()|$", cell)[:2] for cell in row[1:]), strict=True
+        )
+        small = " & ".join(rf"\scriptsize {as_latex(text)}" for text in intervals)
+        return f"{line([row[0], *values])}\n& {small} " + r"\\[2pt]"
+
     spans = [rf"\multicolumn{{3}}{{c}}{{{ATTACKS[attack].title}}}" for attack in attacks]
     lines = [
         r"% Needs \usepackage{booktabs,graphicx}",
         r"\begin{table*}",
+        r"\caption{Accuracy before and under attack, the attack's success rate, and its queries.}",
+        r"\setlength{\tabcolsep}{3pt}",
         r"\resizebox{\textwidth}{!}{%",
         rf"\begin{{tabular}}{{ll{'r' * (3 + 3 * len(attacks))}}}",
         r"\toprule",
@@ -119,8 +147,14 @@ def _latex(attacks: Sequence[str], rows: Sequence[list[str]], notes: Sequence[st
         line(_LEAD + [TITLES[metric] for _ in attacks for metric in _PER_ATTACK]),
     ]
     for _, of_one_data_set in itertools.groupby(rows, lambda row: row[0]):
-        lines += [r"\midrule", *map(line, of_one_data_set)]
-    lines += [r"\bottomrule", r"\end{tabular}}", rf"\caption{{{as_latex(' '.join(notes))}}}"]
+        lines += [r"\midrule", *map(two_lines, of_one_data_set)]
+    # The notes are not the caption, which TeX first sets on one line of limited length.
+    lines += [
+        r"\bottomrule",
+        r"\end{tabular}}",
+        r"\par\smallskip\scriptsize\raggedright",
+        *map(as_latex, notes),
+    ]
     return "\n".join([*lines, r"\end{table*}", ""])
 
 

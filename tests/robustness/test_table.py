@@ -2,13 +2,17 @@
 
 import argparse
 import csv
+import itertools
+import math
 import re
 
 import pytest
+from scipy import stats
 
 from floodingx_ext.robustness import _as_text
 from floodingx_ext.robustness._campaign import Campaign
 from floodingx_ext.robustness._commands import table as command
+from floodingx_ext.robustness._metrics import paired_difference
 from tests.finetune.helpers import make_rows, result_of, write_rows
 from tests.finetune.test_resume import Killed, at_call, die
 
@@ -29,8 +33,8 @@ def table(floodingx, small_model, resource_flags, tmp_path, monkeypatch):
     return run
 
 
-def markdown_rows(folder):
-    lines = [line for line in (folder / "table.md").read_text().splitlines() if line[:1] == "|"]
+def markdown_rows(folder, name="table.md"):
+    lines = [line for line in (folder / name).read_text().splitlines() if line[:1] == "|"]
     head, _, *rows = (re.split(r" \| ", line[2:-2]) for line in lines)
     return [dict(zip(head, row, strict=True)) for row in rows]
 
@@ -53,10 +57,10 @@ def test_six_methods_by_three_attacks_in_three_formats(table, tmp_path):
         assert float(row["aua"]) == round(result_of(run / row["attack"])["aua"]["value"], 2)
     queries = result_of(tmp_path / "out/sst2/pgd-seed42/textbugger")["queries"]["value"]
     assert rows[1]["TextBugger #Query"].split()[0] == f"{queries:.1f}"
-    body = [line for line in latex.splitlines() if line.startswith("SST-2 &")]
-    assert [line.removesuffix(r" \\").split(" & ") for line in body] == [
-        [*r.values()] for r in rows
-    ]
+    body = re.findall(r"^(SST-2 &.*) \\\\\n(.*) \\\\", latex.replace(r"\scriptsize", ""), re.M)
+    for row, (figures, intervals) in zip(rows, body, strict=True):
+        cells = zip(figures.split("&"), intervals.split("&"), strict=True)
+        assert [" ".join("".join(cell).split()) for cell in cells] == list(row.values())
     assert r"Aua\% & Suc\% & \#Query" in latex
 
 
@@ -75,7 +79,8 @@ def test_failed_cells_are_shown_lose_no_other_and_are_tried_again(table, tmp_pat
     assert "failed" not in pgd.values()
     text = (tmp_path / "out/table.md").read_text()
     assert "out of luck" in text
-    assert "no validation file of mrpc" in text
+    assert text.count("no validation file of mrpc") == 1
+    assert "MRPC, Plain, seed 42, and 1 more: training failed." in text
     assert "TextFooler" not in text
     table(flags.replace("mrpc", ""))
     assert "failed" not in markdown_rows(tmp_path / "out")[0].values()
@@ -111,6 +116,37 @@ def test_two_runs_flood_at_the_searchs_level_and_count_both_times(table, tmp_pat
     assert float(row["train_seconds"]) == pytest.approx(
         search["train_seconds"] + model["train_seconds"]
     )
+
+
+def test_gains_are_over_plain_training_on_the_same_seeds_and_examples(table, tmp_path):
+    base = "--datasets sst2 --attacks wordnet-swap --examples 20"
+    table(f"{base} --methods plain --seeds 1 2 3 --learning-rate 1e-6")
+    assert "No method" in (tmp_path / "out/gains.md").read_text()
+    learning = "--learning-rate 0.01 --epochs 24"
+    table(f"{base} --methods flooding --level 0.1 --seeds 2 3 4 {learning}")
+    table(f"{base} --methods pgd --seeds 1 --query-budget 3")  # not comparable
+    (gains,) = markdown_rows(tmp_path / "out", "gains.md")
+    cells = {(row["method"], row["seed"]): row for row in csv_rows(tmp_path / "out")}
+    for title, column in (("Clean%", "clean"), ("WordNet-Swap Aua%", "aua")):
+        by_seed = [
+            float(cells["flooding", s][column]) - float(cells["plain", s][column]) for s in "23"
+        ]
+        assert any(by_seed)
+        assert float(gains[title].split()[0]) == pytest.approx(sum(by_seed) / 2, abs=0.06)
+        assert gains[title].endswith(f" {sum(gain > 0 for gain in by_seed)}/2")
+
+
+@pytest.mark.parametrize(("win", "loss"), [(0.01, 0.01), (0.05, 0.0), (0.1, 0.05), (0.2, 0.4)])
+def test_the_paired_interval_covers_95_percent_and_is_not_much_wider(win, loss):
+    size, covered, width = 40, 0.0, 0.0
+    for wins, differing in itertools.combinations_with_replacement(range(size + 1), 2):
+        counts = [wins, differing - wins, size - differing]
+        chance = stats.multinomial.pmf(counts, size, [win, loss, 1 - win - loss])
+        found = paired_difference([[1] * counts[0] + [-1] * counts[1] + [0] * counts[2]])
+        covered += chance * (found["low"] <= 100 * (win - loss) <= found["high"])
+        width += chance * (found["high"] - found["low"]) / 100
+    assert covered > 0.94
+    assert width < 3.92 * math.sqrt((win + loss - (win - loss) ** 2 + 2 / size) / size)
 
 
 def test_a_folder_of_other_things_is_refused(table):

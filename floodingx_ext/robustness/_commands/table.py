@@ -58,7 +58,7 @@ def run(args: Namespace) -> None:
     from floodingx_ext.robustness._grid import DataPlan, Grid
     from floodingx_ext.robustness._resources import Resources
     from floodingx_ext.robustness._table import claim
-    from floodingx_ext.robustness._table_files import CSV, LATEX, MARKDOWN
+    from floodingx_ext.robustness._table_files import CSV, GAINS, LATEX, MARKDOWN
 
     resources = Resources(names, ResourcePaths(**flags.given(args, ResourcePaths)), team.device)
     claim(output)
@@ -68,6 +68,7 @@ def run(args: Namespace) -> None:
     grid.run([DataPlan(n, functools.partial(load, s), runs[n]) for n, s in sources.items()])
     print((output / MARKDOWN).read_text(encoding="utf-8"))
     print(f"The table is in {output}, as {MARKDOWN}, {CSV} and {LATEX}.")
+    print(f"{GAINS} compares each method with plain training, example by example.")
     if grid.failures:
         raise ValueError(
             f"{len(grid.failures)} cell(s) failed, and the same command tries them again. "
