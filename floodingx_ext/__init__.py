@@ -8,6 +8,8 @@ from floodingx_ext._one_run import Flooding
 from floodingx_ext._probe import probe_accordance
 from floodingx_ext._tracker import AccordanceTracker
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AccordanceTracker",
     "Flooding",

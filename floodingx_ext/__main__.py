@@ -3,8 +3,12 @@
 import argparse
 import importlib
 import io
+import os
 import sys
 from collections.abc import Sequence
+
+from floodingx_ext import __version__
+from floodingx_ext._extras import install_advice
 
 # Each command's module, the extra that it needs, and its summary.
 _COMMANDS = {
@@ -26,6 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # labels may not fit the locale
     parser = argparse.ArgumentParser(prog="floodingx", description="Flooding-X and its baselines.")
+    parser.add_argument("--version", action="version", version=f"floodingx_ext {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
     try:
         for name, (module_name, _, summary) in _COMMANDS.items():
@@ -37,18 +42,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 module = importlib.import_module(f"floodingx_ext.{module_name}")
                 module.add_arguments(command)
                 command.set_defaults(run=module.run)
-        args = parser.parse_args(arguments)
+        args, unknown = parser.parse_known_args(arguments)
+        if unknown:
+            _refuse(commands.choices.get(arguments[0], parser), unknown)
         args.run(args)
     except ModuleNotFoundError as error:
         extra = _COMMANDS[arguments[0]][1]
-        return _fail(
-            f"{arguments[0]} needs {error.name}. In the checkout: pip install '.[{extra}]'"
-        )
+        return _fail(f"{arguments[0]} needs {error.name}. {install_advice(extra) if extra else ''}")
     except (ValueError, OSError) as error:
         return _fail(error)
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _refuse(command: argparse.ArgumentParser, unknown: list[str]) -> None:
+    """argparse would show the usage of floodingx itself, not that of the command."""
+    is_data = os.path.isfile(unknown[0]) and "--file" in command.format_usage()
+    advice = ". A data file goes after --file." if is_data else ""
+    command.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
 
 
 def _fail(message: object) -> int:

@@ -3,6 +3,8 @@
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from floodingx_ext._extras import install_advice
+
 if TYPE_CHECKING:
     from floodingx_ext.finetune._trainer import FloodingTrainer
 
@@ -10,7 +12,7 @@ __all__ = ["FloodingTrainer"]
 
 if importlib.util.find_spec("transformers") is None:
     raise ModuleNotFoundError(
-        "floodingx_ext.finetune needs transformers. In the checkout, run: pip install '.[train]'",
+        f"floodingx_ext.finetune needs transformers. {install_advice('train')}",
         name="transformers",
     )
 

@@ -63,6 +63,10 @@ def evaluation_rows(source: DataSource) -> Examples:
 
 def validation_rows_of_run(run: Path) -> Examples:
     """Read again the rows that a run of ``train`` held out."""
+    if not run.exists():
+        raise ValueError(
+            f"There is no folder {run}. For a model on the hub, pass --file or --dataset."
+        )
     if not (run / SETTINGS).is_file():
         raise ValueError(
             f"{run} is not a folder from floodingx train, so pass --file or --dataset."

@@ -231,7 +231,7 @@ def test_inspect_tells_what_was_read_and_what_was_passed_over(floodingx, tmp_pat
         "label_column": "label",
         "labels": {"neg": 1, "pos": 3},
         "notes": [
-            "Skipped 1 line(s) above the header, on line 2.",
+            "Skipped 1 line(s) above the header, which is line 2.",
             "Read the label 'Pos' as 'pos'.",
             "Columns not used: 'id'.",
         ],

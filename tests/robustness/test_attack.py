@@ -173,6 +173,10 @@ def test_bad_input_is_named(attack, tmp_path, content, flags, message):
     assert message in attack(f"--attack mlm-swap --file bad.csv {flags}", fails=True)
 
 
+def test_a_mistyped_folder_is_named(attack):
+    assert "no folder runs/smaple" in attack("--attack char-edit", model="runs/smaple", fails=True)
+
+
 def test_an_untrained_model_is_refused(attack, small_model):
     flags = "--attack mlm-swap --file test.csv"
     assert "not a trained classifier" in attack(flags, model=small_model, fails=True)

@@ -39,7 +39,9 @@ def read_separated(source: str, lines: list[str], options: ReadOptions) -> Table
             f"{len(table.columns)}, and no header follows. Complete or remove it."
         )
     if above:
-        table.notes.append(f"Skipped {len(above)} line(s) above the header, on line {start + 1}.")
+        table.notes.append(
+            f"Skipped {len(above)} line(s) above the header, which is line {start + 1}."
+        )
     return table
 
 
