@@ -21,9 +21,10 @@ from floodingx_ext.robustness._recipes import build_attack
 from floodingx_ext.robustness._resources import Resources
 from floodingx_ext.robustness._targets import Targets
 from floodingx_ext.robustness._textattack import textattack
-from floodingx_ext.robustness._victim import Victim, flipped_labels_warning, output_indices
+from floodingx_ext.robustness._victim import Victim, output_indices
+from floodingx_ext.robustness._warnings import warnings_on
 
-_ROWS_TO_CHECK_LABELS = 200
+_ROWS_TO_CHECK = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Campaign:
         folder = AttackFolder(output)
         with folder.locked():
             records = folder.begin(self._describe(indices), overwrite)[: len(rows)]
-            warnings = self._check_labels(order[:_ROWS_TO_CHECK_LABELS], indices)
+            warnings = self._check_answers(order[:_ROWS_TO_CHECK], indices)
             attack = build_attack(self.settings, victim, self.resources)
             with contextlib.closing(Progress(len(rows), len(records), True, "example")) as progress:
                 if records:
@@ -74,15 +75,16 @@ class Campaign:
             "versions": versions("textattack", "nltk"),
         }
 
-    def _check_labels(self, rows: list[int], indices: dict[str, int]) -> list[str]:
+    def _check_answers(self, rows: list[int], indices: dict[str, int]) -> list[str]:
         examples = self.targets.examples
         truth, answers = [], []
         for batch in batches_by_length(examples, rows, 16):
             truth += [indices[examples.labels[row]] for row in batch]
             answers += self.victim.logits([examples.texts[row] for row in batch]).argmax(1).tolist()
-        if warning := flipped_labels_warning(truth, answers, len(self.victim.classes)):
+        warnings = warnings_on(truth, answers, self.victim.classes)
+        for warning in warnings:
             print(f"Warning: {warning}", file=sys.stderr)
-        return [warning] if warning else []
+        return warnings
 
     def _attack_row(self, attack: Any, row: int, label: int) -> dict[str, Any]:
         examples, column = self.targets.examples, self.targets.column

@@ -34,7 +34,8 @@ def gains_markdown(groups: Sequence[Sequence[Run]], attacks: Sequence[str]) -> s
     if not rows:
         return "No method has met the same examples as plain training yet.\n"
     titles = [f"{ATTACKS[attack].title} {TITLES['aua']}" for attack in attacks]
-    return markdown_table(["Data", "Method", TITLES["clean"], *titles], rows, _NOTES)
+    notes = [*_NOTES, *(text for seeds in groups for run in seeds for text in run.warnings)]
+    return markdown_table(["Data", "Method", TITLES["clean"], *titles], rows, notes)
 
 
 def _comparable(rivals: Sequence[tuple[Run, Run]], attack: str) -> list[Pair]:

@@ -51,6 +51,15 @@ class Run:
     def data_title(self) -> str:
         return DATASETS[self.data].title if self.data in DATASETS else self.data
 
+    @property
+    def title(self) -> str:
+        return f"{self.data_title}, {METHOD_TITLES[self.method]}, seed {self.seed}"
+
+    @property
+    def warnings(self) -> list[str]:
+        found = dict.fromkeys(text for cell in self.attacks.values() for text in cell.warnings)
+        return [f"{self.title}: {text}" for text in found]
+
 
 def run_folder(table: Path, data: str, method: str, seed: int) -> Path:
     return table / data / f"{method}-seed{seed}"

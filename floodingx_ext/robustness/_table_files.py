@@ -69,21 +69,16 @@ def _notes(runs: Sequence[Run], attacks: Sequence[str]) -> Iterator[str]:
     yield from _size_notes(runs)
     yield from _failure_notes(runs)
     for run in runs:
-        name = _name(run)
         if run.result and "flood_level" in run.result:
-            yield f"{name}: {_level_note(run.result)}"
+            yield f"{run.title}: {_level_note(run.result)}"
+        yield from run.warnings
         for attack, cell in run.attacks.items():
-            yield from (f"{name}: {warning}" for warning in cell.warnings)
             if spent := sum(record["outcome"] == "exhausted" for record in cell.records):
                 budget = cell.description["settings"]["query_budget"]
                 yield (
-                    f"{name}: {ATTACKS[attack].title} used up its {budget} queries on {spent} "
-                    "example(s), which count as surviving."
+                    f"{run.title}: {ATTACKS[attack].title} used up its {budget} queries on "
+                    f"{spent} example(s), which count as surviving."
                 )
-
-
-def _name(run: Run) -> str:
-    return f"{run.data_title}, {METHOD_TITLES[run.method]}, seed {run.seed}"
 
 
 def _failure_notes(runs: Sequence[Run]) -> Iterator[str]:
@@ -92,7 +87,7 @@ def _failure_notes(runs: Sequence[Run]) -> Iterator[str]:
     for run in runs:
         for part, cause in run.failures.items():
             work = "training" if part == MODEL else ATTACKS[part].title
-            names[f"{work} failed. {cause}"].append(_name(run))
+            names[f"{work} failed. {cause}"].append(run.title)
     for failure, (first, *others) in names.items():
         yield f"{first}{f', and {len(others)} more' if others else ''}: {failure}"
 
@@ -138,7 +133,7 @@ def _latex(attacks: Sequence[str], rows: Sequence[list[str]], notes: Sequence[st
     lines = [
         r"% Needs \usepackage{booktabs,graphicx}",
         r"\begin{table*}",
-        r"\caption{Accuracy before and under attack, the attack's success rate, and its queries.}",
+        r"\caption{Accuracy before and under attack.}\smallskip",
         r"\setlength{\tabcolsep}{3pt}",
         r"\resizebox{\textwidth}{!}{%",
         rf"\begin{{tabular}}{{ll{'r' * (3 + 3 * len(attacks))}}}",

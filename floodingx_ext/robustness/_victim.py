@@ -90,23 +90,3 @@ def output_indices(
                 "Match them with --label-map LABEL=CLASS."
             )
     return {label: known[target] for label, target in targets.items()}
-
-
-def flipped_labels_warning(
-    truth: Sequence[int], answers: Sequence[int], classes: int
-) -> str | None:
-    """Warn if the labels in another order would fit far better, and not by chance."""
-    from scipy.optimize import linear_sum_assignment
-    from scipy.stats import binomtest
-
-    confusion = torch.zeros(classes, classes, dtype=torch.int64)
-    for label, answer in zip(truth, answers, strict=True):
-        confusion[label, answer] += 1
-    right = int(confusion.trace())
-    best = int(confusion[linear_sum_assignment(confusion, maximize=True)].sum())
-    if best <= right or binomtest(best, best + right, alternative="greater").pvalue > 0.05:
-        return None
-    return (
-        f"The labels look flipped: the model gets {right} of {len(truth)} right, and would get "
-        f"{best} with its classes in another order. See --label-map."
-    )

@@ -12,6 +12,7 @@ import transformers
 
 from floodingx_ext.robustness._attack_folder import AttackFolder
 from floodingx_ext.robustness._attacks import ATTACKS
+from floodingx_ext.robustness._warnings import warnings_on
 from tests.finetune.helpers import VOCABULARY, make_rows, result_of, save_tokenizer, write_rows
 from tests.finetune.test_resume import Killed, at_call, die
 from tests.reference import ROOT
@@ -115,6 +116,39 @@ def test_flipped_labels_are_warned_of_and_can_be_mapped(attack, tmp_path):
     assert "labels look flipped" in attack(f"{base} flipped")
     assert "flipped" not in attack(f"{base} mapped --label-map 0=POS 1=neg")
     assert result_of(tmp_path / "mapped/wordnet-swap")["clean"]["value"] == 100
+
+
+def test_a_model_with_one_answer_looks_robust_and_is_warned_of(attack, trained, tmp_path):
+    shutil.copytree(trained, tmp_path / "stuck")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(trained)
+    model.classifier.bias.data[1] += 100
+    model.save_pretrained(tmp_path / "stuck")
+    write_rows(tmp_path / "test.csv", 24)
+    printed = attack("--attack wordnet-swap --file test.csv", model="stuck")
+    assert "Aua% 50.0" in printed
+    assert "answers 'pos' on 24 of 24 rows, of which 12 have that label" in printed
+
+
+@pytest.mark.parametrize(
+    ("confusion", "warned"),
+    [
+        ([[4, 96], [0, 100]], True),
+        ([[30, 70], [0, 100]], False),  # only biased
+        ([[10, 2], [0, 188]], False),  # right about a rare class
+        ([[0, 12], [0, 188]], True),
+        ([[0, 4], [0, 4]], False),  # too few rows
+        ([[0, 50], [0, 0]], False),  # one label, so flipped labels explain it
+    ],
+)
+def test_one_answer_is_told_from_a_rare_class(confusion, warned):
+    rows = [
+        (label, answer)
+        for label in (0, 1)
+        for answer in (0, 1)
+        for _ in range(confusion[label][answer])
+    ]
+    warnings = warnings_on(*zip(*rows, strict=True), ["neg", "pos"])
+    assert any("The model answers" in warning for warning in warnings) == warned
 
 
 def test_texts_stay_text_in_the_page_and_the_spreadsheet(attack, tmp_path):

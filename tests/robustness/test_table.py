@@ -125,6 +125,8 @@ def test_gains_are_over_plain_training_on_the_same_seeds_and_examples(table, tmp
     learning = "--learning-rate 0.01 --epochs 24"
     table(f"{base} --methods flooding --level 0.1 --seeds 2 3 4 {learning}")
     table(f"{base} --methods pgd --seeds 1 --query-budget 3")  # not comparable
+    for name in ("table.md", "gains.md"):  # plain training at that rate has learnt nothing
+        assert "Plain, seed 2: The model answers" in (tmp_path / "out" / name).read_text()
     (gains,) = markdown_rows(tmp_path / "out", "gains.md")
     cells = {(row["method"], row["seed"]): row for row in csv_rows(tmp_path / "out")}
     for title, column in (("Clean%", "clean"), ("WordNet-Swap Aua%", "aua")):

@@ -1,0 +1,44 @@
+"""Signs, in a model's answers before the attack, that the figures would mislead."""
+
+from collections.abc import Sequence
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from scipy.stats import binomtest
+from torch import Tensor
+
+_FEWEST_OTHER_ROWS = 10
+_LEAST_SHARE_OF_OTHER_ANSWERS = 0.2
+
+
+def warnings_on(truth: Sequence[int], answers: Sequence[int], classes: Sequence[str]) -> list[str]:
+    confusion = torch.zeros(len(classes), len(classes), dtype=torch.int64)
+    for label, answer in zip(truth, answers, strict=True):
+        confusion[label, answer] += 1
+    return list(filter(None, [_flipped_labels(confusion), _one_answer(confusion, classes)]))
+
+
+def _flipped_labels(confusion: Tensor) -> str | None:
+    """Warn if the labels in another order would fit far better, and not by chance."""
+    right = int(confusion.trace())
+    best = int(confusion[linear_sum_assignment(confusion, maximize=True)].sum())
+    if best <= right or binomtest(best, best + right, alternative="greater").pvalue > 0.05:
+        return None
+    return (
+        f"The labels look flipped: the model gets {right} of {int(confusion.sum())} right, and "
+        f"would get {best} with its classes in another order. See --label-map."
+    )
+
+
+def _one_answer(confusion: Tensor, classes: Sequence[str]) -> str | None:
+    """A model that ignores the text cannot be fooled, and so looks the most robust of all."""
+    rows, favourite = int(confusion.sum()), int(confusion.sum(0).argmax())
+    answered, labelled = int(confusion[:, favourite].sum()), int(confusion[favourite].sum())
+    if not labelled or rows - labelled < _FEWEST_OTHER_ROWS:
+        return None  # the rows cannot tell
+    if rows - answered >= _LEAST_SHARE_OF_OTHER_ANSWERS * (rows - labelled):
+        return None
+    return (
+        f"The model answers {classes[favourite]!r} on {answered} of {rows} rows, of which "
+        f"{labelled} have that label. Its accuracy under attack reflects that, not robustness."
+    )
