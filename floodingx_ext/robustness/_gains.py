@@ -25,9 +25,11 @@ def gains_markdown(groups: Sequence[Sequence[Run]], attacks: Sequence[str]) -> s
     plain = {(r.data, r.seed): r for seeds in groups for r in seeds if r.method == "plain"}
     rows = []
     for seeds in groups:
+        if seeds[0].method == "plain":
+            continue
         rivals = [(r, plain[r.data, r.seed]) for r in seeds if (r.data, r.seed) in plain]
         by_attack = [_comparable(rivals, attack) for attack in attacks]
-        if seeds[0].method != "plain" and any(by_attack):
+        if any(by_attack):
             clean = _gain(max(by_attack, key=_shared_examples), RIGHT_BEFORE)
             gains = [_gain(pairs, RIGHT_AFTER) for pairs in by_attack]
             rows.append([seeds[0].data_title, METHOD_TITLES[seeds[0].method], clean, *gains])
@@ -59,11 +61,12 @@ def _shared_examples(pairs: Sequence[Pair]) -> int:
 def _gain(pairs: Sequence[Pair], right: Sequence[str]) -> str:
     if not pairs:
         return "n/a"
+    examples = range(_shared_examples(pairs))
     by_seed = [
         [
             (ours.records[example]["outcome"] in right)
             - (plain.records[example]["outcome"] in right)
-            for example in range(_shared_examples(pairs))
+            for example in examples
         ]
         for ours, plain in pairs
     ]

@@ -18,6 +18,7 @@ MEANINGS = {
 OUTCOMES = ("succeeded", "failed", "exhausted", "skipped")
 RIGHT_AFTER = ("failed", "exhausted")  # as in TextAttack, an exhausted budget counts as surviving
 RIGHT_BEFORE = ("succeeded", *RIGHT_AFTER)
+_Z_95 = float(stats.norm.ppf(0.975))
 
 Estimate = dict[str, float | None]  # value, low, high
 
@@ -45,7 +46,7 @@ def _percentage(count: int, total: int, models: int) -> Estimate:
     """Wilson's interval, which stays sound at 0% and 100%."""
     if not total:
         return {"value": 0.0, "low": 0.0, "high": 100.0}
-    share, pull = count / total, stats.norm.ppf(0.975) ** 2 * models / total
+    share, pull = count / total, _Z_95**2 * models / total
     centre = (share + pull / 2) / (1 + pull)
     reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
     low, high = max(centre - reach, 0), min(centre + reach, 1)
@@ -73,7 +74,7 @@ def paired_difference(by_seed: Sequence[Sequence[int]]) -> dict[str, float]:
     by_example = list(map(statistics.fmean, zip(*by_seed, strict=True)))
     padded = [*by_example, -1, 1]
     centre = statistics.fmean(padded)
-    reach = float(stats.norm.ppf(0.975)) * statistics.pstdev(padded) / math.sqrt(len(padded))
+    reach = _Z_95 * statistics.pstdev(padded) / math.sqrt(len(padded))
     value = 100 * sum(map(sum, by_seed)) / sum(map(len, by_seed))
     low, high = max(centre - reach, -1), min(centre + reach, 1)
     return {"value": value, "low": 100 * low, "high": 100 * high}
