@@ -16,12 +16,12 @@ import torch
 
 from benchmarks.timing import describe_machine, markdown_table
 from examples.labelled_text import SAMPLE
-from floodingx_ext.finetune._data.examples import read_examples
+from floodingx_ext.data._examples import read_examples
 from floodingx_ext.robustness._attacks import SUBSTITUTES, AttackSettings, ResourcePaths
-from floodingx_ext.robustness._campaign import attack_text
-from floodingx_ext.robustness._recipes import build_attack
-from floodingx_ext.robustness._resources import Resources
-from floodingx_ext.robustness._textattack import textattack
+from floodingx_ext.robustness._textattack.campaign import attack_text
+from floodingx_ext.robustness._textattack.library import textattack
+from floodingx_ext.robustness._textattack.recipes import build_attack
+from floodingx_ext.robustness._textattack.resources import Resources
 from floodingx_ext.robustness._victim import Victim, output_indices
 
 CPU = torch.device("cpu")

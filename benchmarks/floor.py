@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.timing import fastest
-from floodingx_ext._extension import torch_function
+from floodingx_ext._accordance.extension import torch_function
 
 _PIECE_BYTES = {"cpu": 4 << 20, "cuda": 128 << 10}
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification
 
 from examples.labelled_text import SAMPLE, read_rows
-from floodingx_ext.finetune._classifier import quiet_transformers
+from floodingx_ext._runs import quiet_transformers
 
 HUB_NAMES = {"base": "google-bert/bert-base-uncased", "tiny": "google/bert_uncased_L-2_H-128_A-2"}
 _TWO_LAYERS = {"num_hidden_layers": 2, "num_attention_heads": 2}

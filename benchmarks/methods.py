@@ -1,6 +1,8 @@
 """The time of a training step under each of the seven methods, in one run."""
 
 import argparse
+import functools
+import itertools
 import json
 import statistics
 from pathlib import Path
@@ -11,14 +13,14 @@ import torch
 from benchmarks.timing import describe_machine, markdown_table, seconds_of
 from examples.labelled_text import SAMPLE
 from floodingx_ext import probe_accordance
-from floodingx_ext.finetune._data.splits import DataSource, load_splits
+from floodingx_ext._runs.team import Team
+from floodingx_ext.data._splits import DataSource, load_splits
 from floodingx_ext.finetune._learner import Learner
 from floodingx_ext.finetune._loop import make_job
 from floodingx_ext.finetune._methods import METHODS
-from floodingx_ext.finetune._methods.flooding import FloodingX, default_probe_every
+from floodingx_ext.finetune._methods.flooding import default_probe_every, probe_loss, probe_rows
 from floodingx_ext.finetune._schedule import Schedule
 from floodingx_ext.finetune._settings import TRAINING_METHODS, make_settings
-from floodingx_ext.finetune._team import Team
 
 TRAINING_ROWS = {"sst2": 67_349, "qnli": 104_743, "mrpc": 3_668, "ag_news": 108_000, "imdb": 22_500}
 _ONE_PASS = ["plain", "flooding", "flooding-x"]  # these differ little, so they get every turn
@@ -34,12 +36,11 @@ def measure(model: str, file: Path, steps: int, device: torch.device) -> dict[st
         settings = make_settings(method, model=model, batch_size=32, **own.get(method, {}))
         learners[method] = Learner(make_job(settings, splits, Team(device)), METHODS[method])
         learners[method].step()
-    prober = learners["flooding-x"].method
-    assert isinstance(prober, FloodingX)
-    batches = prober.draw_batches(prober.settings.probe_batches)
+    job = learners["flooding-x"].job
+    batches = list(itertools.islice(probe_rows(job), job.settings.probe_batches))
 
     def probe() -> None:
-        probe_accordance(prober.classifier.model, prober.probe_loss, batches)
+        probe_accordance(job.classifier.model, functools.partial(probe_loss, job), batches)
 
     seconds: dict[str, dict[int, float]] = {method: {} for method in learners}
     probe_seconds = []

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from floodingx_ext._extension import native
+from floodingx_ext._accordance.extension import native
 
 Call = Callable[[], object]
 

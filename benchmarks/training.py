@@ -19,7 +19,7 @@ from benchmarks.gradients import HUB_NAMES, bert_gradients, load_bert
 from benchmarks.timing import describe_machine, peak_extra_megabytes, time_calls
 from examples.labelled_text import SAMPLE, read_rows
 from floodingx_ext import AccordanceTracker, Flooding, accordance, class_gradients
-from floodingx_ext._memory import available_bytes
+from floodingx_ext._utils.memory import available_bytes
 
 CPU = torch.device("cpu")
 

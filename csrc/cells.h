@@ -4,8 +4,8 @@
 // all pairs add up to the sum of vj . (v1 + ... + v(j-1)): one sweep with a running sum and no
 // cancellation. Without batches the v are the cells, and that is the answer. With batches, call
 // one of class and batch the `group` and the other the `family`. A sweep over the groups' sums
-// gives all pairs that differ in group; a sweep over each family's cells gives those to take off
-// again. The definition is symmetric in class and batch, so we pick the roles that take off least.
+// gives all pairs that differ in group; a sweep over each family's cells gives those to
+// subtract. The definition is symmetric in class and batch, so we pick roles that subtract least.
 #pragma once
 
 #include "numerics.h"

@@ -56,7 +56,7 @@ TensorView first_row_of(TensorView view) {
 }
 
 // Elements [begin, end) of a parameter, as one gradient holds them.
-struct Stretch {
+struct Span {
   int64_t gradient, begin, end;
   const char* data;
 };
@@ -89,7 +89,7 @@ class Gatherer {
     std::optional<TensorView> dense;
     std::optional<std::pair<DType, int64_t>> kind;  // dtype and size, which all entries share
     bool has_sparse = false;
-    stretches_.clear();
+    spans_.clear();
     for (int64_t g = 0; g < operands().count; ++g) {
       const py::handle entry = PyTuple_GET_ITEM(PyTuple_GET_ITEM(gradients.ptr(), g), parameter);
       if (entry.is_none()) continue;
@@ -106,17 +106,17 @@ class Gatherer {
       } else {
         if (!(dense ? same_layout(*dense, *view) : is_dense(*view))) return false;
         dense = view;
-        if (size > 0) stretches_.push_back({g, 0, size, view->data});
+        if (size > 0) spans_.push_back({g, 0, size, view->data});
       }
     }
     if (has_sparse && dense && !is_contiguous(*dense)) return false;
     if (kind && !add_sums(parameter, dense, kind->second)) return false;
-    if (stretches_.empty()) return true;
+    if (spans_.empty()) return true;
     if (has_sparse) {
       cut_at_edges(parameter, kind->first);
     } else {
       const void** addresses = add_segment(parameter, kind->first, 0, kind->second);
-      for (const Stretch& stretch : stretches_) addresses[stretch.gradient] = stretch.data;
+      for (const Span& span : spans_) addresses[span.gradient] = span.data;
     }
     return true;
   }
@@ -167,44 +167,43 @@ class Gatherer {
       const int64_t begin = offsets[row];
       if (begin < previous_end || begin > size - length) return false;
       if (row > 0 && begin == previous_end) {
-        stretches_.back().end += length;
+        spans_.back().end += length;
       } else {
         const char* data = values.data + row * length * size_of(values.dtype);
-        stretches_.push_back({gradient, begin, begin + length, data});
+        spans_.push_back({gradient, begin, begin + length, data});
       }
       previous_end = begin + length;
     }
     return true;
   }
 
-  // One segment between each two edges of any stretch: dense neighbours are read in place.
+  // One segment between each two edges of any span: dense neighbours are read in place.
   void cut_at_edges(int32_t parameter, DType dtype) {
     std::vector<int64_t> edges;
-    for (const Stretch& stretch : stretches_)
-      edges.insert(edges.end(), {stretch.begin, stretch.end});
+    for (const Span& span : spans_) edges.insert(edges.end(), {span.begin, span.end});
     std::sort(edges.begin(), edges.end());
     edges.erase(std::unique(edges.begin(), edges.end()), edges.end());
-    std::sort(stretches_.begin(), stretches_.end(),
-              [](const Stretch& a, const Stretch& b) { return a.begin < b.begin; });
+    std::sort(spans_.begin(), spans_.end(),
+              [](const Span& a, const Span& b) { return a.begin < b.begin; });
 
-    std::vector<Stretch> open;
-    auto next = stretches_.begin();
+    std::vector<Span> open;
+    auto next = spans_.begin();
     for (size_t i = 0; i + 1 < edges.size(); ++i) {
       const int64_t begin = edges[i];
-      const auto has_ended = [&](const Stretch& stretch) { return stretch.end <= begin; };
+      const auto has_ended = [&](const Span& span) { return span.end <= begin; };
       open.erase(std::remove_if(open.begin(), open.end(), has_ended), open.end());
-      while (next != stretches_.end() && next->begin == begin) open.push_back(*next++);
+      while (next != spans_.end() && next->begin == begin) open.push_back(*next++);
       if (open.empty()) continue;
       const void** addresses = add_segment(parameter, dtype, begin, edges[i + 1] - begin);
-      for (const Stretch& stretch : open) {
-        addresses[stretch.gradient] = stretch.data + (begin - stretch.begin) * size_of(dtype);
+      for (const Span& span : open) {
+        addresses[span.gradient] = span.data + (begin - span.begin) * size_of(dtype);
       }
     }
   }
 
   const py::tuple& sums_;
   const py::handle sparse_type_ = py::type::handle_of<SparseEntry>();
-  std::vector<Stretch> stretches_;
+  std::vector<Span> spans_;
 };
 
 // The number of parameters, if `gradients` is `count` equally long tuples, none of them all None.
@@ -222,7 +221,7 @@ std::optional<int64_t> common_length(const py::tuple& gradients, int64_t count) 
   return length;
 }
 
-std::optional<std::pair<int64_t, int64_t>> find_twins(const Operands& operands) {
+std::optional<std::pair<int64_t, int64_t>> find_aliased(const Operands& operands) {
   // The first segment at which two gradients' addresses differ orders them.
   const auto first_difference = [&](int64_t a, int64_t b) -> const void* const* {
     for (const Segment& segment : operands.segments) {
@@ -265,7 +264,7 @@ std::optional<Gathered> gather(const py::tuple& entries, bool stacked, int64_t c
     if (!accepted) return std::nullopt;
   }
   if (!gatherer.result.example) return std::nullopt;
-  if (!stacked) gatherer.result.twins = find_twins(gatherer.result.operands);
+  if (!stacked) gatherer.result.aliased = find_aliased(gatherer.result.operands);
   return std::move(gatherer.result);
 }
 

@@ -1,8 +1,8 @@
 // Turns Python's tuples of tensors into Operands.
 //
 // Note [Declining]. This side accepts only what it can prove safe to read, and never explains a
-// refusal. floodingx_ext/_dispatch.py then names the fault, or mends the odd tensor and calls
-// again.
+// refusal. floodingx_ext/_accordance/dispatch.py then names the fault, or mends the odd tensor
+// and calls again.
 #pragma once
 
 #include <utility>
@@ -21,7 +21,7 @@ struct Gathered {
   Operands operands;
   Device device;
   pybind11::handle example;  // one of the tensors, to allocate results beside
-  std::optional<std::pair<int64_t, int64_t>> twins;  // two gradients that are the same memory
+  std::optional<std::pair<int64_t, int64_t>> aliased;  // two gradients that are the same memory
 };
 
 // `entries` holds T tensors with a leading dimension of `count` when stacked, and else `count`

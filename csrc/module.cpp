@@ -1,5 +1,5 @@
 // The binding. Each entry point gathers, allocates through Python, and computes without the GIL.
-// It returns (result, twins), or None where it declines; see Note [Declining].
+// It returns (result, aliased), or None where it declines; see Note [Declining].
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -39,7 +39,7 @@ class Call {
       py::gil_scoped_release unlocked;
       compute(*backend_, Output{data, dtype});
     }
-    return py::make_tuple(result, gathered_->twins);
+    return py::make_tuple(result, gathered_->aliased);
   }
 
  private:
@@ -80,9 +80,9 @@ py::object matrix(const py::tuple& entries, bool stacked, int64_t count, py::fun
                   bool normalised, bool per_parameter) {
   Call call(entries, stacked, count, std::move(allocate));
   if (call.declined()) return py::none();
-  const int64_t slots = per_parameter ? call.operands().parameters : 1;
-  if (count > kMaxMatrixValues / count / slots) throw py::value_error("the result is too large");
-  return call.run(slots * count * count, normalised ? call.cosine_dtype() : DType::kFloat64,
+  const int64_t matrices = per_parameter ? call.operands().parameters : 1;
+  if (count > kMaxMatrixValues / count / matrices) throw py::value_error("the result is too large");
+  return call.run(matrices * count * count, normalised ? call.cosine_dtype() : DType::kFloat64,
                   [&](Backend& backend, Output output) {
                     backend.matrix(call.operands(), {normalised, per_parameter}, output);
                   });

@@ -37,7 +37,7 @@ void with_element_type(DType dtype, Body&& body) {
   }
 }
 
-// A stretch of one parameter that every gradient holds contiguously or not at all. A dense
+// A range of one parameter that every gradient holds contiguously or not at all. A dense
 // parameter is one segment; a sparse gradient cuts its parameter at the edges of its rows.
 struct Segment {
   int64_t length;     // in elements, never 0

@@ -17,7 +17,7 @@ void extend(Range& range, int64_t first_stripe, int64_t end_stripe) {
 Plan make_plan(const Operands& operands, bool per_parameter, const StripeRule& rule) {
   Plan plan;
   plan.per_parameter = per_parameter;
-  plan.slots.resize(per_parameter ? operands.parameters : 1);
+  plan.matrices.resize(per_parameter ? operands.parameters : 1);
   plan.segments = operands.segments;
   const auto by_dtype = [](const Segment& a, const Segment& b) { return a.dtype < b.dtype; };
   if (!std::is_sorted(plan.segments.begin(), plan.segments.end(), by_dtype)) {
@@ -25,7 +25,7 @@ Plan make_plan(const Operands& operands, bool per_parameter, const StripeRule& r
   }
 
   int64_t total = 0;
-  for (const Segment& segment : plan.segments) total += round_up(segment.length, rule.granule);
+  for (const Segment& segment : plan.segments) total += round_up(segment.length, rule.alignment);
   const int64_t share = ceil_div(total, std::max<int64_t>(rule.max_stripes, 1));
   plan.stripe_length = round_up(std::max<int64_t>(share, 1), rule.min_length);
 
@@ -37,10 +37,10 @@ Plan make_plan(const Operands& operands, bool per_parameter, const StripeRule& r
       position = round_up(position, plan.stripe_length);
     }
     segment.start = position;
-    position += round_up(segment.length, rule.granule);
+    position += round_up(segment.length, rule.alignment);
     plan.stripes = ceil_div(position, plan.stripe_length);
     const int64_t first_stripe = segment.start / plan.stripe_length;
-    extend(plan.slots[per_parameter ? segment.parameter : 0], first_stripe, plan.stripes);
+    extend(plan.matrices[per_parameter ? segment.parameter : 0], first_stripe, plan.stripes);
     extend(plan.by_dtype[static_cast<int>(segment.dtype)], first_stripe, plan.stripes);
     previous = &segment;
   }

@@ -3,7 +3,7 @@
 //
 // Note [Stripes]. Partial sums belong to stripes, not to threads, and are added in stripe order.
 // The cut depends on the operands alone, so the bits are the same however the work is shared out.
-// A stripe never mixes dtypes or result slots: the axis is padded where either changes.
+// A stripe never mixes dtypes or output matrices: the axis is padded where either changes.
 #pragma once
 
 #include "operands.h"
@@ -15,16 +15,16 @@ struct Range {
 };
 
 struct StripeRule {
-  int64_t granule;      // segments start at multiples of this
-  int64_t min_length;   // a multiple of the granule; stripes are multiples of it
-  int64_t max_stripes;  // before padding, which adds at most one per dtype or slot
+  int64_t alignment;    // segments start at multiples of this
+  int64_t min_length;   // a multiple of the alignment; stripes are multiples of it
+  int64_t max_stripes;  // before padding, which adds at most one per dtype or matrix
 };
 
 struct Plan {
   std::vector<Segment> segments;  // by rising `start`
   int64_t stripe_length = 0;
   int64_t stripes = 0;
-  std::vector<Range> slots;  // the stripes of each result slot: one slot, or one per parameter
+  std::vector<Range> matrices;  // the stripes of each output matrix: one, or one per parameter
   Range by_dtype[kDTypes];
   bool per_parameter = false;
 };
@@ -47,7 +47,7 @@ FX_SHARED int64_t segment_at(const Segment* segments, int64_t size, int64_t posi
 
 // Calls visit(segment, first element, length) for each part of a segment that lies in the stripe.
 template <class Visit>
-void for_each_piece(const Plan& plan, int64_t stripe, Visit&& visit) {
+void for_each_slice(const Plan& plan, int64_t stripe, Visit&& visit) {
   const int64_t begin = stripe * plan.stripe_length, end = begin + plan.stripe_length;
   const int64_t size = static_cast<int64_t>(plan.segments.size());
   for (int64_t i = segment_at(plan.segments.data(), size, begin);

@@ -46,7 +46,7 @@ def main(args: argparse.Namespace) -> None:
     rows = random.Random(0).sample(rows, min(args.rows or len(rows), len(rows)))
     classes = sorted({label for _, label in rows})
     if len(classes) < 2:
-        raise ValueError(f"The {len(rows)} rows drawn have one class. Raise --rows.")
+        raise ValueError(f"The {len(rows)} rows used have one class, but a classifier needs two.")
     held_out = max(len(rows) // 5, 1)
     print(f"{len(rows) - held_out} rows to train on, {held_out} held out; classes {classes}")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from floodingx_ext import _extension
+from floodingx_ext._accordance import extension
 from tests.reference import ROOT
 
 settings.register_profile(
@@ -22,8 +22,8 @@ settings.load_profile("seeded")
 
 # The tests of an extra that is not installed. scripts/test-attack runs those of [attack].
 NEEDED_BY = {
-    "transformers": ["finetune"],
-    "datasets": ["finetune/test_files.py", "finetune/test_splits.py"],
+    "transformers": ["finetune", "data"],
+    "datasets": ["data"],
     "textattack": ["robustness"],
 }
 collect_ignore = [
@@ -51,15 +51,15 @@ def load_native(path):
     spec = importlib.util.spec_from_file_location(f"{Path(path).name.split('.')[0]}._native", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    _extension.connect(module)
+    extension.connect(module)
     return module
 
 
 if INSTRUMENTED:
-    _extension.native = load_native(INSTRUMENTED)
+    extension.native = load_native(INSTRUMENTED)
 
-HAS_GPU = bool(_extension.native.CUDA_BUILD) and torch.cuda.is_available()
-KERNELS = [*_extension.native.instruction_sets(), "emulated", *(["cuda"] if HAS_GPU else [])]
+HAS_GPU = bool(extension.native.CUDA_BUILD) and torch.cuda.is_available()
+KERNELS = [*extension.native.instruction_sets(), "emulated", *(["cuda"] if HAS_GPU else [])]
 
 
 def pytest_collection_modifyitems(config, items):
@@ -72,11 +72,11 @@ def pytest_collection_modifyitems(config, items):
 
 def use_backend(name, monkeypatch):
     """The name "emulated" stands for the CUDA sources, run on CPU tensors by the shim."""
-    native, previous = _extension.native, _extension.native.instruction_set()
+    native, previous = extension.native, extension.native.instruction_set()
     if name == "torch":
-        monkeypatch.setattr(_extension, "KERNELS_ENABLED", False)
+        monkeypatch.setattr(extension, "KERNELS_ENABLED", False)
     elif name == "emulated":
-        monkeypatch.setattr(_extension, "native", load_native(built("emulated.*")))
+        monkeypatch.setattr(extension, "native", load_native(built("emulated.*")))
     elif name == "cuda":
         torch.set_default_device("cuda")
     else:

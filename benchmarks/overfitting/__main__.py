@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.overfitting import plan, report
 from benchmarks.overfitting.runs import Study
-from floodingx_ext.finetune._team import Team, choose_device
+from floodingx_ext._runs.team import Team, choose_device
 
 
 def main() -> None:

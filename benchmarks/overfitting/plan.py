@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from floodingx_ext.finetune._data.splits import DataSource, Splits, load_splits
+from floodingx_ext.data._splits import DataSource, Splits, load_splits
 from floodingx_ext.finetune._settings import Settings, make_settings
 
 RESULTS = Path(__file__).parents[1] / "results" / "overfitting"

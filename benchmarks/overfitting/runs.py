@@ -14,13 +14,13 @@ from benchmarks.overfitting import plan
 from benchmarks.overfitting.plan import GRID_CASE, Case
 from benchmarks.overfitting.replay import Curve, search_result
 from floodingx_ext import probe_accordance
+from floodingx_ext._runs.team import Team
 from floodingx_ext.finetune._loop import make_job, train
 from floodingx_ext.finetune._methods.ascent import SAMPLE, direction
 from floodingx_ext.finetune._methods.flooding import Search
 from floodingx_ext.finetune._methods.plain import Event
 from floodingx_ext.finetune._run_folder import LOG
 from floodingx_ext.finetune._settings import RULES, SEARCH
-from floodingx_ext.finetune._team import Team
 
 Result = dict[str, Any]
 
@@ -31,9 +31,8 @@ class SearchWithHalfProbe(Search):
     def finish_step(self, step: int, loss: float) -> list[Event]:
         readings = super().finish_step(step, loss)
         for reading in readings:
-            batches = self.draw_batches(self.settings.probe_batches)
-            half = batches[: len(batches) // 2]
-            probe = probe_accordance(self.classifier.model, self.probe_loss, half)
+            half = self.prober.batches[: len(self.prober.batches) // 2]
+            probe = probe_accordance(self.prober.model, self.prober.loss_fn, half)
             reading |= {"half_accordance": probe.accordance, "half_error": probe.standard_error}
         return readings
 

@@ -29,11 +29,11 @@ class CpuBackend final : public Backend {
  public:
   void matrix(const Operands& operands, MatrixKind kind, Output output) override {
     const Products products(operands, Entries::kAll, kind.per_parameter);
-    const int64_t count = operands.count, rows = products.slots() * count;
+    const int64_t count = operands.count, rows = products.matrices() * count;
     run_tasks(rows, rows * count, [&](int64_t row) {
-      const int64_t slot = row / count, i = row % count;
-      const Norm* norms = products.norms(slot);
-      const double* dots = products.dots(slot);
+      const int64_t matrix = row / count, i = row % count;
+      const Norm* norms = products.norms(matrix);
+      const double* dots = products.dots(matrix);
       for (int64_t j = 0; j < count; ++j) {
         const double dot = dots ? dots[packed(i, j)] : 0;
         store(output, row * count + j,

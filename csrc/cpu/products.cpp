@@ -9,8 +9,8 @@ namespace floodingx::cpu {
 namespace {
 
 constexpr int64_t kScratchValues = 1 << 19;  // 4 MB of partial sums
-// Many gradients leave room for few stripes, so tasks also split the rows into bands.
-constexpr int64_t kBandRows = 32;
+// Many gradients leave room for few stripes, so tasks also split the gradients between them.
+constexpr int64_t kGradientsPerTask = 32;
 
 // Norms alone are so cheap that only long stripes keep the hardware prefetcher ahead.
 StripeRule stripe_rule(Entries entries, int64_t width) {
@@ -32,18 +32,18 @@ Products::Products(const Operands& operands, Entries entries, bool per_parameter
       width_(entries == Entries::kAll ? triangle_size(operands.count) : operands.count),
       plan_(make_plan(operands, per_parameter, stripe_rule(entries, width_))),
       sums_(plan_.stripes * width_),
-      norms_(slots() * operands.count, Norm{0, 1}) {
-  std::vector<int64_t> all(slots()), again;
+      norms_(matrices() * operands.count, Norm{0, 1}) {
+  std::vector<int64_t> all(matrices()), again;
   std::iota(all.begin(), all.end(), 0);
-  sum_slots(all, false);
-  for (int64_t slot : all) {
-    if (prepare_second_pass(slot)) again.push_back(slot);
+  sum_matrices(all, false);
+  for (int64_t matrix : all) {
+    if (prepare_second_pass(matrix)) again.push_back(matrix);
   }
-  if (!again.empty()) sum_slots(again, true);
+  if (!again.empty()) sum_matrices(again, true);
 }
 
-const double* Products::dots(int64_t slot) const {
-  const Range stripes = plan_.slots[slot];
+const double* Products::dots(int64_t matrix) const {
+  const Range stripes = plan_.matrices[matrix];
   return stripes.begin == stripes.end ? nullptr : &sums_[stripes.begin * width_];
 }
 
@@ -54,47 +54,49 @@ Precision Products::first_precision(DType dtype) const {
   return operands_.has_float64 || keeps_up ? Precision::kFloat64 : Precision::kFloat32Runs;
 }
 
-void Products::sum_slots(const std::vector<int64_t>& slots, bool second_pass) {
-  const int64_t count = operands_.count, bands = ceil_div(count, kBandRows);
+void Products::sum_matrices(const std::vector<int64_t>& matrices, bool second_pass) {
+  const int64_t count = operands_.count, tasks_per_stripe = ceil_div(count, kGradientsPerTask);
   std::vector<int64_t> stripes;
-  for (int64_t slot : slots) {
-    for (int64_t stripe = plan_.slots[slot].begin; stripe < plan_.slots[slot].end; ++stripe) {
+  for (int64_t matrix : matrices) {
+    for (int64_t stripe = plan_.matrices[matrix].begin; stripe < plan_.matrices[matrix].end;
+         ++stripe) {
       stripes.push_back(stripe);
       if (second_pass) std::fill_n(&sums_[stripe * width_], width_, 0.0);
     }
   }
-  run_tasks(
-      static_cast<int64_t>(stripes.size()) * bands, value_count(operands_), [&](int64_t task) {
-        const int64_t first = task % bands * kBandRows;
-        sum_band(stripes[task / bands], {first, std::min(first + kBandRows, count)}, second_pass);
-      });
+  run_tasks(static_cast<int64_t>(stripes.size()) * tasks_per_stripe, value_count(operands_),
+            [&](int64_t task) {
+              const int64_t first = task % tasks_per_stripe * kGradientsPerTask;
+              sum_task(stripes[task / tasks_per_stripe],
+                       {first, std::min(first + kGradientsPerTask, count)}, second_pass);
+            });
 
-  for (int64_t slot : slots) {  // see Note [Stripes]
-    const Range range = plan_.slots[slot];
+  for (int64_t matrix : matrices) {  // see Note [Stripes]
+    const Range range = plan_.matrices[matrix];
     if (range.begin == range.end) continue;
     double* total = &sums_[range.begin * width_];
     for (int64_t stripe = range.begin + 1; stripe < range.end; ++stripe) {
       for (int64_t i = 0; i < width_; ++i) total[i] += sums_[stripe * width_ + i];
     }
     for (int64_t g = 0; g < count; ++g) {
-      norms_[slot * count + g].square = total[entries_ == Entries::kAll ? packed(g, g) : g];
+      norms_[matrix * count + g].square = total[entries_ == Entries::kAll ? packed(g, g) : g];
     }
   }
 }
 
-void Products::sum_band(int64_t stripe, Range band, bool second_pass) {
-  const int64_t end = entries_ == Entries::kAll ? operands_.count : band.end;
+void Products::sum_task(int64_t stripe, Range gradients, bool second_pass) {
+  const int64_t end = entries_ == Entries::kAll ? operands_.count : gradients.end;
   double* sums = &sums_[stripe * width_];
   std::vector<Row> rows;
-  rows.reserve(end - band.begin);
-  for_each_piece(plan_, stripe, [&](const Segment& segment, int64_t first, int64_t length) {
-    const Norm* slot_norms = norms(plan_.per_parameter ? segment.parameter : 0);
+  rows.reserve(end - gradients.begin);
+  for_each_slice(plan_, stripe, [&](const Segment& segment, int64_t first, int64_t length) {
+    const Norm* matrix_norms = norms(plan_.per_parameter ? segment.parameter : 0);
     int64_t leading = 0;
     rows.clear();
-    for (int64_t g = band.begin; g < end && (g < band.end || leading > 0); ++g) {
+    for (int64_t g = gradients.begin; g < end && (g < gradients.end || leading > 0); ++g) {
       if (const void* data = address_of(operands_, segment, g, first)) {
-        rows.push_back({data, g, slot_norms[g].scale, 0});
-        leading += g < band.end;
+        rows.push_back({data, g, matrix_norms[g].scale, 0});
+        leading += g < gradients.end;
       }
     }
     const Block block{rows.data(), static_cast<int64_t>(rows.size()), length, segment.dtype};
@@ -109,8 +111,8 @@ void Products::sum_band(int64_t stripe, Range band, bool second_pass) {
 }
 
 // See Note [Second pass].
-bool Products::prepare_second_pass(int64_t slot) {
-  const Range stripes = plan_.slots[slot];
+bool Products::prepare_second_pass(int64_t matrix) {
+  const Range stripes = plan_.matrices[matrix];
   bool used_runs = false;
   for (int dtype = 0; dtype < kDTypes; ++dtype) {
     const Range own = plan_.by_dtype[dtype];
@@ -122,7 +124,7 @@ bool Products::prepare_second_pass(int64_t slot) {
   const int64_t length = (stripes.end - stripes.begin) * plan_.stripe_length;
   bool needed = false;
   for (int64_t g = 0; g < operands_.count; ++g) {
-    Norm& norm = norms_[slot * operands_.count + g];
+    Norm& norm = norms_[matrix * operands_.count + g];
     if (needs_second_pass(norm.square, length, operands_.has_float64)) {
       norm.scale = second_pass_scale(norm.square, operands_.has_float64);
       needed = true;

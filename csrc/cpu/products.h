@@ -13,23 +13,23 @@ class Products {
  public:
   Products(const Operands& operands, Entries entries, bool per_parameter);
 
-  int64_t slots() const { return static_cast<int64_t>(plan_.slots.size()); }
-  const Norm* norms(int64_t slot) const { return &norms_[slot * operands_.count]; }
-  // A packed triangle, or the diagonal alone, of the scaled gradients. Null for an empty slot.
-  const double* dots(int64_t slot) const;
+  int64_t matrices() const { return static_cast<int64_t>(plan_.matrices.size()); }
+  const Norm* norms(int64_t matrix) const { return &norms_[matrix * operands_.count]; }
+  // A packed triangle, or the diagonal alone, of the scaled gradients. Null for an empty matrix.
+  const double* dots(int64_t matrix) const;
 
  private:
   Precision first_precision(DType dtype) const;
-  void sum_slots(const std::vector<int64_t>& slots, bool second_pass);
-  void sum_band(int64_t stripe, Range band, bool second_pass);
-  bool prepare_second_pass(int64_t slot);
+  void sum_matrices(const std::vector<int64_t>& matrices, bool second_pass);
+  void sum_task(int64_t stripe, Range gradients, bool second_pass);
+  bool prepare_second_pass(int64_t matrix);
 
   const Operands& operands_;
   const Kernels& kernels_ = kernels();
   const Entries entries_;
   const int64_t width_;  // sums per stripe
   const Plan plan_;
-  std::vector<double> sums_;  // a slot's total replaces the sums of its first stripe
+  std::vector<double> sums_;  // a matrix's total replaces the sums of its first stripe
   std::vector<Norm> norms_;
 };
 

@@ -24,7 +24,7 @@ struct Weights {
     }
   }
 
-  // The gradients that are not zero on a piece, cell by cell.
+  // The gradients that are not zero on a slice, cell by cell.
   void select(const Operands& operands, const Segment& segment, int64_t first,
               std::vector<Row>& rows) const {
     rows.clear();
@@ -60,7 +60,7 @@ class Sweeper {
                           std::min(longest, kLongestChunk))),
         scratch_((groups_ + 2) * chunk_ / kPadding) {}
 
-  double piece(const Segment& segment, int64_t first, int64_t length) {
+  double slice(const Segment& segment, int64_t first, int64_t length) {
     weights_.select(operands_, segment, first, rows_);
     double total = 0;
     for (int64_t done = 0; done < length && !rows_.empty(); done += chunk_) {
@@ -131,8 +131,8 @@ double sweep(const Operands& operands, const Cells& cells, const Norm* norms) {
   run_tasks(plan.stripes, value_count(operands), [&](int64_t task) {
     const int64_t stripe = plan.stripes - 1 - task;  // the norms' last stripes are still cached
     Sweeper sweeper(operands, cells, weights, plan.stripe_length);
-    for_each_piece(plan, stripe, [&](const Segment& segment, int64_t first, int64_t length) {
-      sums[stripe] += sweeper.piece(segment, first, length);
+    for_each_slice(plan, stripe, [&](const Segment& segment, int64_t first, int64_t length) {
+      sums[stripe] += sweeper.slice(segment, first, length);
     });
   });
   return std::accumulate(sums.begin(), sums.end(), 0.0);
@@ -143,7 +143,7 @@ void add_cells(const Operands& operands, const Cells& cells, const Norm* norms) 
   const Plan plan = make_plan(operands, false, {32, 16384, 256});
   run_tasks(plan.stripes, value_count(operands), [&](int64_t task) {
     std::vector<Row> rows;
-    for_each_piece(
+    for_each_slice(
         plan, plan.stripes - 1 - task, [&](const Segment& segment, int64_t first, int64_t length) {
           weights.select(operands, segment, first, rows);
           for (int64_t begin = 0, end; begin < static_cast<int64_t>(rows.size()); begin = end) {

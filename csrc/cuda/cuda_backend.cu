@@ -31,7 +31,7 @@ class Launcher {
     job_.width = norms_only ? operands.count : triangle_size(operands.count);
     plan_ = make_cuda_plan(operands, per_parameter, job_.width);
     job_.segment_count = static_cast<int64_t>(plan_.segments.size());
-    job_.slot_count = static_cast<int64_t>(plan_.slots.size());
+    job_.matrix_count = static_cast<int64_t>(plan_.matrices.size());
     job_.stripe_length = plan_.stripe_length;
     job_.norms_only = norms_only;
     job_.per_parameter = per_parameter;
@@ -49,26 +49,26 @@ class Launcher {
   void start() {
     const auto segments = layout_.table(plan_.segments);
     const auto addresses = layout_.table(operands_.addresses);
-    const auto slots = layout_.table(plan_.slots);
+    const auto matrices = layout_.table(plan_.matrices);
     sums_ = layout_.table(operands_.sums);
     const auto partial = layout_.scratch<double>(plan_.stripes * job_.width);
-    const auto first_squares = layout_.scratch<double>(job_.slot_count * job_.count);
-    const auto totals = layout_.scratch<double>(job_.slot_count * job_.width);
+    const auto first_squares = layout_.scratch<double>(job_.matrix_count * job_.count);
+    const auto totals = layout_.scratch<double>(job_.matrix_count * job_.width);
     weights_ = layout_.scratch<Weight<double>>(step_count_);
     sweep_partial_ = layout_.scratch<double>(step_count_ ? kDTypes * kMaxSweepBlocks : 0);
 
     workspace_ = placement_.allocate(layout_.words());
     job_.segments = segments.in(workspace_);
     job_.addresses = addresses.in(workspace_);
-    job_.slots = slots.in(workspace_);
+    job_.matrices = matrices.in(workspace_);
     job_.partial = partial.in(workspace_);
     job_.first_squares = first_squares.in(workspace_);
     job_.totals = totals.in(workspace_);
 
-    Page page{};
-    for (int64_t index = 0; index < layout_.pages(); ++index) {
-      layout_.fill(index, page);
-      queue(store_page, ceil_div(page.size, kLanes), kLanes, page,
+    Upload upload{};
+    for (int64_t index = 0; index < layout_.uploads(); ++index) {
+      layout_.fill(index, upload);
+      queue(store_upload, ceil_div(upload.size, kLanes), kLanes, upload,
             static_cast<uint64_t*>(workspace_));
     }
     sum_products(false);
@@ -77,7 +77,7 @@ class Launcher {
   }
 
   void write_matrix(bool normalised, Output output) {
-    const int64_t size = job_.slot_count * job_.count * job_.count;
+    const int64_t size = job_.matrix_count * job_.count * job_.count;
     queue(finish_matrix, ceil_div(size, kThreads), kThreads, job_, normalised, output);
   }
 
@@ -136,8 +136,8 @@ class Launcher {
             queue_tilings<decltype(element), decltype(real)>(plan_.by_dtype[dtype], second_pass);
           });
     }
-    const int64_t sums = job_.slot_count * (second_pass ? job_.width : job_.count);
-    const int threads = plan_.stripes > job_.slot_count * kThreads ? kThreads : kLanes;
+    const int64_t sums = job_.matrix_count * (second_pass ? job_.width : job_.count);
+    const int threads = plan_.stripes > job_.matrix_count * kThreads ? kThreads : kLanes;
     queue(add_stripes, std::min<int64_t>(sums, 1 << 16), threads, job_, second_pass);
   }
 
@@ -161,7 +161,7 @@ class Launcher {
       const Range stripes = plan_.by_dtype[dtype];
       const Range positions{stripes.begin * plan_.stripe_length, stripes.end * plan_.stripe_length};
       const int64_t blocks =
-          std::min((positions.end - positions.begin) / kGranule, kMaxSweepBlocks);
+          std::min((positions.end - positions.begin) / kWarpValues, kMaxSweepBlocks);
       with_types(static_cast<DType>(dtype), job_.has_float64,
                  [&](auto element, auto real) { body(element, real, positions, blocks); });
     }

@@ -13,38 +13,39 @@ namespace {
 struct Job {
   const Segment* segments;
   const void* const* addresses;
-  const Range* slots;
+  const Range* matrices;
   double* partial;        // [stripes, width]
-  double* first_squares;  // [slots, count]: the squared norms after the first pass
-  double* totals;         // [slots, width]
-  int64_t segment_count, slot_count, count, width, stripe_length;
+  double* first_squares;  // [matrices, count]: the squared norms after the first pass
+  double* totals;         // [matrices, width]
+  int64_t segment_count, matrix_count, count, width, stripe_length;
   bool norms_only, per_parameter, has_float64;
 
   __device__ int64_t diagonal(int64_t g) const { return norms_only ? g : packed(g, g); }
 
   // See Note [Second pass]. The host never learns the answer, so every kernel asks anew.
-  __device__ bool is_redone(int64_t slot, int64_t g) const {
-    const int64_t length = (slots[slot].end - slots[slot].begin) * stripe_length;
-    return needs_second_pass(first_squares[slot * count + g], length, has_float64);
+  __device__ bool is_redone(int64_t matrix, int64_t g) const {
+    const int64_t length = (matrices[matrix].end - matrices[matrix].begin) * stripe_length;
+    return needs_second_pass(first_squares[matrix * count + g], length, has_float64);
   }
-  __device__ double scale(int64_t slot, int64_t g) const {
-    return is_redone(slot, g) ? second_pass_scale(first_squares[slot * count + g], has_float64) : 1;
+  __device__ double scale(int64_t matrix, int64_t g) const {
+    return is_redone(matrix, g) ? second_pass_scale(first_squares[matrix * count + g], has_float64)
+                                : 1;
   }
-  __device__ Norm norm(int64_t slot, int64_t g) const {
-    return {totals[slot * width + diagonal(g)], scale(slot, g)};
+  __device__ Norm norm(int64_t matrix, int64_t g) const {
+    return {totals[matrix * width + diagonal(g)], scale(matrix, g)};
   }
 
   // Null past the last gradient, and where this one is zero.
   template <class T>
-  __device__ const T* row(const Piece& piece, int64_t g) const {
-    const void* data = g < count ? addresses[piece.segment->addresses + g] : nullptr;
-    return data ? static_cast<const T*>(data) + piece.first : nullptr;
+  __device__ const T* row(const Slice& slice, int64_t g) const {
+    const void* data = g < count ? addresses[slice.segment->addresses + g] : nullptr;
+    return data ? static_cast<const T*>(data) + slice.first : nullptr;
   }
 };
 
-__global__ void store_page(const __grid_constant__ Page page, uint64_t* workspace) {
+__global__ void store_upload(const __grid_constant__ Upload upload, uint64_t* workspace) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < page.size) workspace[page.first + i] = page.words[i];
+  if (i < upload.size) workspace[upload.first + i] = upload.words[i];
 }
 
 __device__ inline bool is_aligned(const void* address) {

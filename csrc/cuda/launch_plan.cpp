@@ -23,13 +23,14 @@ void add_steps(const std::vector<Member>& members, int16_t sign, std::vector<Ste
 
 Plan make_cuda_plan(const Operands& operands, bool per_parameter, int64_t width) {
   const int64_t stripes = std::min(kMaxStripes, kScratchValues / width);
-  return make_plan(operands, per_parameter, {kGranule, kGranule * kWarps, stripes});
+  return make_plan(operands, per_parameter, {kWarpValues, kWarpValues * kWarps, stripes});
 }
 
-void Layout::fill(int64_t index, Page& page) const {
-  page.first = index * Page::kWords;
-  page.size = std::min<int64_t>(Page::kWords, static_cast<int64_t>(tables_.size()) - page.first);
-  std::copy_n(tables_.begin() + page.first, page.size, page.words);
+void Layout::fill(int64_t index, Upload& upload) const {
+  upload.first = index * Upload::kWords;
+  upload.size =
+      std::min<int64_t>(Upload::kWords, static_cast<int64_t>(tables_.size()) - upload.first);
+  std::copy_n(tables_.begin() + upload.first, upload.size, upload.words);
 }
 
 std::vector<Step> make_steps(const Cells& cells) {

@@ -15,12 +15,13 @@ namespace floodingx::cuda {
 
 constexpr int kLanes = 32, kWarps = 8, kThreads = kLanes * kWarps;
 constexpr int64_t kRunTerms = 32;  // float32 terms that a lane adds before float64 takes over
-constexpr int64_t kGranule = kLanes * kRunTerms;
+constexpr int64_t kWarpValues = kLanes * kRunTerms;
 
 // `width` is the number of sums per stripe.
 Plan make_cuda_plan(const Operands& operands, bool per_parameter, int64_t width);
 
-struct Page {
+// The part of the tables that one launch carries to the device.
+struct Upload {
   static constexpr int kWords = 4088;  // with its header, just under the 32,764 bytes allowed
   int64_t first, size;
   uint64_t words[kWords];
@@ -56,8 +57,8 @@ class Layout {
   }
 
   int64_t words() const { return words_; }
-  int64_t pages() const { return ceil_div(static_cast<int64_t>(tables_.size()), Page::kWords); }
-  void fill(int64_t index, Page& page) const;
+  int64_t uploads() const { return ceil_div(static_cast<int64_t>(tables_.size()), Upload::kWords); }
+  void fill(int64_t index, Upload& upload) const;
 
  private:
   std::vector<uint64_t> tables_;
@@ -65,7 +66,7 @@ class Layout {
 };
 
 // The rest of a segment from some position on. Not positive in length where the axis is padding.
-struct Piece {
+struct Slice {
   const Segment* segment;
   int64_t first, length;
 };
@@ -75,7 +76,7 @@ class Walker {
  public:
   FX_SHARED Walker(const Segment* segments, int64_t size) : at_(segments), end_(segments + size) {}
 
-  FX_SHARED Piece piece_at(int64_t position) {
+  FX_SHARED Slice slice_at(int64_t position) {
     if (at_ + 1 < end_ && at_[1].start <= position) at_ += segment_at(at_, end_ - at_, position);
     return {at_, position - at_->start, at_->start + at_->length - position};
   }
@@ -85,8 +86,9 @@ class Walker {
   const Segment* end_;
 };
 
-// One gradient's turn in Note [Sweep]. Registers hold only one running sum, so with batches every
-// gradient has two turns: one by group, which adds, and one by family, which takes off.
+// One visit to a gradient in Note [Sweep]. Registers hold only one running sum, so with batches
+// each gradient is visited twice: to add all products across groups, then to subtract those within
+// a family.
 struct Step {
   int64_t gradient;
   double share;

@@ -54,17 +54,17 @@ struct Tile {
   int64_t first_row, first_column;
 };
 
-// One warp's sums over one granule: kRunTerms values a lane of each input.
+// One warp's sums over kWarpValues values of each input, which is kRunTerms for each lane.
 template <class T, class Real, class Tile, bool kWhole>
-__device__ __forceinline__ void sum_granule(const T* const (&rows)[Tile::kInputs],
-                                            const double (&scales)[Tile::kInputs], int64_t length,
-                                            Real (&sums)[Tile::kSums]) {
+__device__ __forceinline__ void sum_warp_values(const T* const (&rows)[Tile::kInputs],
+                                                const double (&scales)[Tile::kInputs],
+                                                int64_t length, Real (&sums)[Tile::kSums]) {
   constexpr int kSize = Packet<T>::kSize, kInputs = Tile::kInputs;
   // Eight loads of 16 bytes in flight per thread cover the latency of memory.
   constexpr int kDepth = kWhole && kInputs <= 4 ? 8 / kInputs : 1;
   constexpr int kStride = kLanes * kSize;
   const int end =
-      kWhole || length > kGranule ? static_cast<int>(kGranule) : static_cast<int>(length);
+      kWhole || length > kWarpValues ? static_cast<int>(kWarpValues) : static_cast<int>(length);
   FX_NO_UNROLL for (int at = threadIdx.x % kLanes * kSize; at < end; at += kDepth * kStride) {
     Packet<T> packets[kDepth][kInputs];
     FX_UNROLL for (int i = 0; i < kDepth * kInputs; ++i) {
@@ -83,7 +83,7 @@ __device__ __forceinline__ void sum_granule(const T* const (&rows)[Tile::kInputs
   }
 }
 
-// With Real = float, float64 is touched once per granule and 32 sums.
+// With Real = float, float64 is touched once per kWarpValues values and 32 sums.
 // The 1 in the launch bounds stops the compiler from spilling to fit one more block.
 template <class T, class Real, class Tile>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -99,32 +99,32 @@ __global__ void __launch_bounds__(kThreads, 1)
   double scales[kInputs];
   FX_UNROLL for (int r = 0; r < kInputs; ++r) scales[r] = 1;
   if (std::is_same_v<Real, double> && second_pass) {
-    const int64_t slot = job.per_parameter ? walker.piece_at(begin).segment->parameter : 0;
+    const int64_t matrix = job.per_parameter ? walker.slice_at(begin).segment->parameter : 0;
     bool needed = false;
     FX_UNROLL for (int r = 0; r < kInputs; ++r) {
       if (tile.gradient(r) >= job.count) continue;
-      needed |= job.is_redone(slot, tile.gradient(r));
-      scales[r] = job.scale(slot, tile.gradient(r));
+      needed |= job.is_redone(matrix, tile.gradient(r));
+      scales[r] = job.scale(matrix, tile.gradient(r));
     }
     if (!needed) return;
   }
 
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
   double kept[kKept] = {};  // this lane keeps the sums lane, lane + 32, ...
-  for (int64_t at = warp * kGranule; at < job.stripe_length; at += kWarps * kGranule) {
-    const Piece piece = walker.piece_at(begin + at);
-    if (piece.length <= 0) break;  // padding ends a stripe
+  for (int64_t at = warp * kWarpValues; at < job.stripe_length; at += kWarps * kWarpValues) {
+    const Slice slice = walker.slice_at(begin + at);
+    if (slice.length <= 0) break;  // padding ends a stripe
     const T* rows[kInputs];
-    bool whole = piece.length >= kGranule;
+    bool whole = slice.length >= kWarpValues;
     FX_UNROLL for (int r = 0; r < kInputs; ++r) {
-      rows[r] = job.row<T>(piece, tile.gradient(r));
+      rows[r] = job.row<T>(slice, tile.gradient(r));
       whole &= is_aligned(rows[r]);
     }
     Real sums[kSums] = {};
     if (whole) {
-      sum_granule<T, Real, Tile, true>(rows, scales, piece.length, sums);
+      sum_warp_values<T, Real, Tile, true>(rows, scales, slice.length, sums);
     } else {
-      sum_granule<T, Real, Tile, false>(rows, scales, piece.length, sums);
+      sum_warp_values<T, Real, Tile, false>(rows, scales, slice.length, sums);
     }
     Real own[kKept] = {};
     FX_UNROLL for (int s = 0; s < kSums; ++s) {
@@ -152,8 +152,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 // After the first pass only the squared norms are needed, to see what must be redone.
 __global__ void add_stripes(const __grid_constant__ Job job, bool second_pass) {
   const int64_t width = second_pass ? job.width : job.count;
-  for (int64_t index = blockIdx.x; index < job.slot_count * width; index += gridDim.x) {
-    const Range stripes = job.slots[index / width];
+  for (int64_t index = blockIdx.x; index < job.matrix_count * width; index += gridDim.x) {
+    const Range stripes = job.matrices[index / width];
     const int64_t entry = second_pass ? index % width : job.diagonal(index % width);
     double sum = 0;
     for (int64_t stripe = stripes.begin + threadIdx.x; stripe < stripes.end; stripe += blockDim.x) {
@@ -165,13 +165,13 @@ __global__ void add_stripes(const __grid_constant__ Job job, bool second_pass) {
 }
 
 __global__ void finish_matrix(const __grid_constant__ Job job, bool normalised, Output output) {
-  const int64_t size = job.slot_count * job.count * job.count;
+  const int64_t size = job.matrix_count * job.count * job.count;
   const int64_t index = static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
   if (index >= size) return;
-  const int64_t slot = index / job.count / job.count;
+  const int64_t matrix = index / job.count / job.count;
   const int64_t i = index / job.count % job.count, j = index % job.count;
-  const double dot = job.totals[slot * job.width + packed(i, j)];
-  const Norm a = job.norm(slot, i), b = job.norm(slot, j);
+  const double dot = job.totals[matrix * job.width + packed(i, j)];
+  const Norm a = job.norm(matrix, i), b = job.norm(matrix, j);
   store(output, index, normalised ? cosine(dot, a, b, i == j) : unscaled(dot, a, b));
 }
 

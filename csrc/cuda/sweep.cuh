@@ -46,23 +46,23 @@ struct Compensated {
   }
 };
 
-// Calls visit(piece) for each of this warp's pieces of one packet a lane, within `positions`.
+// Calls visit(slice) for this warp's slices within `positions`. Each has one packet per lane.
 template <class T, class Visit>
-__device__ __forceinline__ void for_each_warp_piece(const Job& job, Range positions, Visit visit) {
+__device__ __forceinline__ void for_each_warp_slice(const Job& job, Range positions, Visit visit) {
   constexpr int64_t kLength = kLanes * Packet<T>::kSize;
   Walker walker(job.segments, job.segment_count);
   const int64_t warp = static_cast<int64_t>(blockIdx.x) * kWarps + threadIdx.x / kLanes;
   for (int64_t at = positions.begin + warp * kLength; at < positions.end;
        at += gridDim.x * kWarps * kLength) {
-    const Piece piece = walker.piece_at(at);
-    if (piece.length > 0) visit(piece);
+    const Slice slice = walker.slice_at(at);
+    if (slice.length > 0) visit(slice);
   }
 }
 
 // Calls visit(step, this lane's weighted values, whether the gradient has any) for every step.
 template <class T, class Real, class Visit>
 __device__ __forceinline__ void for_each_step(const Job& job, const Sweep<Real>& sweep,
-                                              const Piece& piece, Visit visit) {
+                                              const Slice& slice, Visit visit) {
   constexpr int kSize = Packet<T>::kSize, kDepth = 4;  // loads in flight
   const int at = threadIdx.x % kLanes * kSize;
   for (int64_t first = 0; first < sweep.size; first += kDepth) {
@@ -70,8 +70,8 @@ __device__ __forceinline__ void for_each_step(const Job& job, const Sweep<Real>&
     bool present[kDepth];
     FX_UNROLL for (int d = 0; d < kDepth; ++d) {
       const T* row =
-          first + d < sweep.size ? job.row<T>(piece, sweep.steps[first + d].gradient) : nullptr;
-      packets[d] = Packet<T>::any(row, at, piece.length);
+          first + d < sweep.size ? job.row<T>(slice, sweep.steps[first + d].gradient) : nullptr;
+      packets[d] = Packet<T>::any(row, at, slice.length);
       present[d] = row != nullptr;
     }
     FX_UNROLL for (int d = 0; d < kDepth; ++d) {
@@ -91,9 +91,9 @@ __global__ void __launch_bounds__(kThreads, 1)
                 double* partial) {
   constexpr int kSize = Packet<T>::kSize;
   double total = 0;
-  for_each_warp_piece<T>(job, positions, [&](const Piece& piece) {
+  for_each_warp_slice<T>(job, positions, [&](const Slice& slice) {
     Compensated<Real> cell[kSize], running[kSize], dots;
-    for_each_step<T>(job, sweep, piece, [&](const Step& step, const Real* values, bool) {
+    for_each_step<T>(job, sweep, slice, [&](const Step& step, const Real* values, bool) {
       FX_UNROLL for (int i = 0; i < kSize; ++i) cell[i].add(values[i]);
       if (step.sign == 0) return;
       Real dot = 0;
@@ -138,16 +138,16 @@ __global__ void __launch_bounds__(kThreads, 1)
               float* const* sums, int64_t classes, const double* accordance) {
   constexpr int kSize = Packet<T>::kSize;
   if (!is_finite(*accordance)) return;
-  for_each_warp_piece<T>(job, positions, [&](const Piece& piece) {
+  for_each_warp_slice<T>(job, positions, [&](const Slice& slice) {
     Real cell[kSize] = {};
     bool touched = false;  // sums beside a sparse gradient's gaps are not even read
-    for_each_step<T>(job, sweep, piece, [&](const Step& step, const Real* values, bool present) {
+    for_each_step<T>(job, sweep, slice, [&](const Step& step, const Real* values, bool present) {
       FX_UNROLL for (int i = 0; i < kSize; ++i) cell[i] += values[i];
       touched |= present;
       if (step.sign == 0 || !touched) return;
-      float* sum = sums[piece.segment->parameter * classes + step.group];
-      add_to_row(sum + piece.segment->offset + piece.first, threadIdx.x % kLanes * kSize,
-                 piece.length, cell);
+      float* sum = sums[slice.segment->parameter * classes + step.group];
+      add_to_row(sum + slice.segment->offset + slice.first, threadIdx.x % kLanes * kSize,
+                 slice.length, cell);
       FX_UNROLL for (int i = 0; i < kSize; ++i) cell[i] = 0;
       touched = false;
     });

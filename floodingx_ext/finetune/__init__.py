@@ -3,7 +3,20 @@
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from floodingx_ext._extras import install_advice
+from floodingx_ext._utils import install_advice
+from floodingx_ext.finetune._classifier import PRECISIONS
+from floodingx_ext.finetune._loop import train
+from floodingx_ext.finetune._plot import draw_search
+from floodingx_ext.finetune._run_folder import PLOT
+from floodingx_ext.finetune._settings import (
+    METHOD_DEFAULTS,
+    RULES,
+    SEARCH,
+    TRAINING_METHODS,
+    Settings,
+    make_settings,
+    settings_for_each,
+)
 
 if TYPE_CHECKING:
     from floodingx_ext.finetune._trainer import FloodingTrainer

@@ -1,7 +1,6 @@
 """A Hugging Face classifier with its tokenizer, as the training methods need it."""
 
 import contextlib
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,14 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from floodingx_ext.finetune._data.examples import Examples
+from floodingx_ext._runs import (
+    DEFAULT_LENGTH,
+    UNLIMITED,
+    Batch,
+    ensure_padding,
+    model_inputs,
+    quiet_transformers,
+    token_limit,
+)
+from floodingx_ext.data import Examples
 from floodingx_ext.finetune._settings import Settings
 
-Batch = dict[str, Tensor]
-
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_DEFAULT_LENGTH = 512
-_UNLIMITED = 10**9
 
 
 class Classifier:
@@ -81,7 +85,7 @@ class Classifier:
         sums = torch.zeros(2, dtype=torch.float64)
         was_training = self.model.training
         self.model.eval()
-        for chosen in batches_by_length(examples, rows, batch_size):
+        for chosen in examples.batches_by_length(rows, batch_size):
             batch = self.encode(examples, chosen)
             logits, labels = self.forward(batch).logits.float().cpu(), batch["labels"].cpu()
             sums[0] += F.cross_entropy(logits, labels, reduction="sum")
@@ -96,30 +100,6 @@ class Classifier:
             *map(list, zip(*texts, strict=True)), truncation=True, max_length=self.max_length + 1
         )
         return sum(len(ids) > self.max_length for ids in encoded["input_ids"]) / len(texts)
-
-
-def batches_by_length(examples: Examples, rows: Sequence[int], size: int) -> list[list[int]]:
-    """Rows of like length need less padding."""
-    ordered = sorted(rows, key=lambda row: sum(map(len, examples.texts[row])))
-    return [ordered[start : start + size] for start in range(0, len(ordered), size)]
-
-
-def model_inputs(
-    model: Any, tokenizer: Any, texts: Sequence[Sequence[str]], max_length: int
-) -> Batch:
-    """Tokenise rows of one text or two, padded to the longest of them."""
-    has_segments = getattr(model.config, "type_vocab_size", 0) > 1
-    encoded = tokenizer(
-        *map(list, zip(*texts, strict=True)),
-        padding=True,
-        truncation=True,
-        max_length=max_length,
-        return_attention_mask=True,
-        return_token_type_ids=has_segments or None,  # some tokenizers leave them out unasked
-    )
-    if "token_type_ids" not in inspect.signature(model.forward).parameters:
-        encoded.pop("token_type_ids", None)
-    return {name: torch.tensor(ids, device=model.device) for name, ids in encoded.items()}
 
 
 def load_classifier(settings: Settings, classes: list[str], device: torch.device) -> Classifier:
@@ -143,20 +123,6 @@ def load_classifier(settings: Settings, classes: list[str], device: torch.device
     return Classifier(model.train(), tokenizer, settings, device)
 
 
-def quiet_transformers() -> None:
-    import transformers
-
-    transformers.logging.set_verbosity_error()  # a new head is expected, not worth a report
-    transformers.logging.disable_progress_bar()
-
-
-def ensure_padding(model: Any, tokenizer: Any) -> None:
-    if tokenizer.pad_token is None:  # GPT-2 and its kin
-        tokenizer.pad_token = tokenizer.eos_token
-    if getattr(model.config, "pad_token_id", None) is None:
-        model.config.pad_token_id = tokenizer.pad_token_id
-
-
 def _in_head_order(classes: list[str], config: Any) -> list[str]:
     """Keep the order of a head that was already trained on these classes."""
     ours = {label.casefold(): label for label in classes}
@@ -164,18 +130,11 @@ def _in_head_order(classes: list[str], config: Any) -> list[str]:
     return [ours[label] for label in theirs] if sorted(theirs) == sorted(ours) else classes
 
 
-def token_limit(config: Any, tokenizer: Any, if_unlimited: int = _DEFAULT_LENGTH) -> int:
-    """Models with relative positions, such as XLNet, have only their tokenizer's limit, if any."""
-    positions = getattr(config, "max_position_embeddings", -1)
-    limits = [n for n in (positions, tokenizer.model_max_length) if 0 < n < _UNLIMITED]
-    return int(min(limits, default=if_unlimited))
-
-
 def _max_length(config: Any, tokenizer: Any, settings: Settings) -> int:
-    limit = token_limit(config, tokenizer, _UNLIMITED)
+    limit = token_limit(config, tokenizer, UNLIMITED)
     least = tokenizer.num_special_tokens_to_add(pair=True) + 2
     if settings.max_length is None:
-        return min(limit, _DEFAULT_LENGTH)
+        return min(limit, DEFAULT_LENGTH)
     if not least <= settings.max_length <= limit:
         raise ValueError(
             f"--max-length is {settings.max_length}, but {settings.model} takes {least} to "

@@ -2,11 +2,11 @@
 
 import dataclasses
 
+from floodingx_ext._runs import Team
+from floodingx_ext.data import Splits
 from floodingx_ext.finetune._classifier import Classifier
-from floodingx_ext.finetune._data.splits import Splits
 from floodingx_ext.finetune._schedule import Schedule
-from floodingx_ext.finetune._settings import Settings
-from floodingx_ext.finetune._team import Team
+from floodingx_ext.finetune._settings import Settings, rule_threshold
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,11 @@ class Job:
         """The most rows that this process puts through the model at once."""
         own_share = -(-self.settings.batch_size // self.team.size)
         return min(own_share, self.settings.micro_batch_size or own_share)
+
+    @property
+    def threshold(self) -> float:
+        """The value that accordance must rise past."""
+        return rule_threshold(self.settings.rule, len(self.splits.classes))
 
     def validate(self) -> dict[str, float]:
         examples = self.splits.validation

@@ -37,7 +37,8 @@ class Learner:
             )
         job.team.add_up_gradients(self._parameters)
         events = self.method.finish_step(self.steps_done + 1, loss)
-        scaler.scale(torch.zeros((), device=job.team.device))  # starts it where a rank had no rows
+        # GradScaler initialises on its first scale(), which a rank without rows never calls.
+        scaler.scale(torch.zeros((), device=job.team.device))
         if job.settings.clip:
             scaler.unscale_(self._optimizer)
             torch.nn.utils.clip_grad_norm_(self._parameters, job.settings.clip)

@@ -10,17 +10,16 @@ from typing import Any
 
 import torch
 
+from floodingx_ext._runs import Progress, Team
+from floodingx_ext.data import Splits
 from floodingx_ext.finetune._classifier import load_classifier
-from floodingx_ext.finetune._data.splits import Splits
 from floodingx_ext.finetune._job import Job
 from floodingx_ext.finetune._learner import Learner
 from floodingx_ext.finetune._methods import METHODS
 from floodingx_ext.finetune._methods.plain import Event, Method
-from floodingx_ext.finetune._progress import Progress
 from floodingx_ext.finetune._run_folder import RunFolder
 from floodingx_ext.finetune._schedule import Schedule
 from floodingx_ext.finetune._settings import Settings
-from floodingx_ext.finetune._team import Team
 
 LOG_EVERY = 50
 _CHECKPOINT_SECONDS = 60
@@ -46,8 +45,8 @@ def train(
 ) -> dict[str, Any]:
     """Start the run in ``output``, resume it, or find it finished. Return its result."""
     folder = RunFolder(output, settings, splits, overwrite)
-    with folder.locked() if team.is_leader else contextlib.nullcontext():
-        if (result := team.from_leader(folder.finished_result)) is not None:
+    with folder.locked() if team.is_rank_zero else contextlib.nullcontext():
+        if (result := team.from_rank_zero(folder.finished_result)) is not None:
             return {**result, "was_finished": True}
         # Before the folder changes: a mistyped model must not cost the run that it was to replace.
         learner = Learner(make_job(settings, splits, team), method_type or METHODS[settings.method])
@@ -60,11 +59,11 @@ class _Loop:
         self._checkpoint_every = checkpoint_every
         self._next_checkpoint = time.monotonic() + _CHECKPOINT_SECONDS
         self._seconds = 0.0  # in steps, probes included
-        if (checkpoint := self._job.team.from_leader(folder.begin)) is not None:
+        if (checkpoint := self._job.team.from_rank_zero(folder.begin)) is not None:
             learner.load_state_dict(checkpoint["learner"])
             self._seconds = checkpoint["seconds"]
         self._progress = Progress(
-            self._job.schedule.steps, learner.steps_done, self._job.team.is_leader
+            self._job.schedule.steps, learner.steps_done, self._job.team.is_rank_zero
         )
 
     def run(self) -> dict[str, Any]:
@@ -78,10 +77,10 @@ class _Loop:
                 if self._is_epoch_end() and not learner.method.validates_itself:
                     self._record({"event": "validation", **job.validate()})
                 must_stop = job.team.total(stop.is_set())[0] > 0
-                if job.team.is_leader and (must_stop or self._is_checkpoint_due()):
+                if job.team.is_rank_zero and (must_stop or self._is_checkpoint_due()):
                     self._save_checkpoint()
                 if must_stop:
-                    job.team.total(0)  # torchrun ends the leader as soon as another process exits
+                    job.team.total(0)  # torchrun ends rank 0 as soon as another process exits
                     self._progress.say(
                         f"Stopped after step {learner.steps_done}. The same command resumes"
                         f"{', without --overwrite' if self._folder.overwrite else ''}."
@@ -98,7 +97,7 @@ class _Loop:
             **scores,
             **learner.method.outcome(),
         }
-        return job.team.from_leader(lambda: self._folder.finish(self._save_model, result))
+        return job.team.from_rank_zero(lambda: self._folder.finish(self._save_model, result))
 
     def _introduce(self) -> None:
         job, say = self._job, self._progress.say
@@ -127,7 +126,7 @@ class _Loop:
         return self._learner.steps_done % self._job.schedule.steps_per_epoch == 0
 
     def _record(self, event: Event, is_shown: bool = True) -> None:
-        if not self._job.team.is_leader:
+        if not self._job.team.is_rank_zero:
             return
         step = self._learner.steps_done
         epoch = round(step / self._job.schedule.steps_per_epoch, 4)

@@ -3,15 +3,18 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 Record = Mapping[str, Any]
 
 
-def draw_search(readings: Sequence[Record], search: Record, path: Path) -> Figure:
+def draw_search(readings: Sequence[Record], search: Record, path: Path) -> "Figure":
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(7.5, 6), layout="constrained")  # not pyplot, which wants a display
     losses, accordance = figure.subplots(2, sharex=True)
     draw_losses(losses, readings)
@@ -35,7 +38,7 @@ def _column(readings: Sequence[Record], name: str) -> list[float]:
     return [math.nan if reading[name] is None else reading[name] for reading in readings]
 
 
-def draw_losses(axes: Axes, readings: Sequence[Record]) -> None:
+def draw_losses(axes: "Axes", readings: Sequence[Record]) -> None:
     steps = _column(readings, "step")
     axes.plot(steps, _column(readings, "loss"), ".-", color="C0", label="training loss")
     axes.plot(
@@ -43,7 +46,7 @@ def draw_losses(axes: Axes, readings: Sequence[Record]) -> None:
     )
 
 
-def draw_accordance(axes: Axes, readings: Sequence[Record], threshold: float) -> None:
+def draw_accordance(axes: "Axes", readings: Sequence[Record], threshold: float) -> None:
     steps, values = _column(readings, "step"), _column(readings, "accordance")
     errors = _column(readings, "standard_error")
     low, high = ([v + k * e for v, e in zip(values, errors, strict=True)] for k in (-2, 2))

@@ -7,16 +7,9 @@ from typing import Any
 
 import torch
 
-from floodingx_ext._state import check_state, header
-from floodingx_ext.finetune._data.splits import Splits
-from floodingx_ext.finetune._output_folder import (
-    RESULT,
-    SETTINGS,
-    OutputFolder,
-    flush_to_disk,
-    versions,
-    without_nan,
-)
+from floodingx_ext._runs import RESULT, SETTINGS, OutputFolder, flush_to_disk, versions, without_nan
+from floodingx_ext._utils import check_state, header
+from floodingx_ext.data import Splits
 from floodingx_ext.finetune._settings import Settings
 
 LOG, CHECKPOINT, PLOT = "log.jsonl", "checkpoint.pt", "search.png"

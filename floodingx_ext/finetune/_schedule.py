@@ -25,15 +25,13 @@ class Schedule:
     def seed(self, *purpose: object) -> int:
         return random.Random(repr((self._settings.seed, *purpose))).getrandbits(63)
 
-    def shuffled(self, *purpose: object) -> list[int]:
-        generator = torch.Generator().manual_seed(self.seed(*purpose))
-        return torch.randperm(self._rows, generator=generator).tolist()
-
     def rows(self, step: int) -> list[int]:
         """Return the whole batch of ``step``, counted from 0."""
         epoch, index = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, self.shuffled("epoch", epoch)
+            generator = torch.Generator().manual_seed(self.seed("epoch", epoch))
+            self._epoch = epoch
+            self._order = torch.randperm(self._rows, generator=generator).tolist()
         size = self._settings.batch_size
         return self._order[index * size : (index + 1) * size]
 

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+from floodingx_ext._runs import flag
+
 SEARCH = "find-level"  # not a method to train with: plain training that takes readings
 
 # Where accordance must rise past, as a share of its value before any learning, -1 / (classes - 1).
@@ -72,10 +74,6 @@ def _methods_by_setting() -> dict[str, list[str]]:
         for name in defaults:
             methods.setdefault(name, []).append(method)
     return methods
-
-
-def flag(setting: str) -> str:
-    return f"--{setting.replace('_', '-')}"
 
 
 def make_settings(method: str, **given: Any) -> Settings:

@@ -8,7 +8,13 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_pt_utils import find_batch_size
 
-from floodingx_ext._one_run import PROBE_BATCHES, PROBES_PER_EPOCH, Flooding, fixed_level
+from floodingx_ext._training import (
+    PROBE_BATCHES,
+    Flooding,
+    ShuffledRows,
+    fixed_level,
+    probe_interval,
+)
 
 _STATE_KEY = "floodingx_ext"
 
@@ -80,11 +86,11 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
         self._step_losses.clear()
         is_auto = self._flood_level == "auto"
         probe_every = self._probe_every
-        batches = self._draw_probe_batches() if is_auto else None
+        batches = self._probe_rows() if is_auto else None
         if is_auto and probe_every is None:
             ranks = self.args.world_size
             rows = self.args.train_batch_size * self.args.gradient_accumulation_steps * ranks
-            probe_every = max(len(self.train_dataset) // rows // PROBES_PER_EPOCH, 1)
+            probe_every = probe_interval(len(self.train_dataset) // rows)
         self.flooding = Flooding(
             self.model,
             self._flood_level,
@@ -98,8 +104,7 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
         if (saved := self.state.stateful_callbacks.get(_STATE_KEY)) is not None:
             self.flooding.load_state_dict(saved)
 
-    def _draw_probe_batches(self) -> list[Any]:
-        """Draw rows by a seed of their own: the training loader's order must not be disturbed."""
+    def _probe_rows(self) -> ShuffledRows:
         dataset = self.train_dataset
         if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__"):
             raise ValueError('flood_level="auto" needs a train_dataset with a length and an index.')
@@ -108,10 +113,8 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
             dataset = self._remove_unused_columns(dataset, description="probe")
         else:
             collate = self._get_collator_with_removed_columns(collate, description="probe")
-        generator = torch.Generator().manual_seed(self.args.seed + self.args.process_index)
-        rows = torch.randperm(len(dataset), generator=generator, device="cpu")
-        chosen = rows.split(self.args.per_device_train_batch_size)[: self._probe_batches]
-        return [collate([dataset[row] for row in batch.tolist()]) for batch in chosen]
+        size, seed = self.args.per_device_train_batch_size, self.args.seed + self.args.process_index
+        return ShuffledRows(len(dataset), size, seed, lambda r: collate([dataset[i] for i in r]))
 
     def _probe_loss(self, batch: Any) -> Tensor:
         with self.compute_loss_context_manager():

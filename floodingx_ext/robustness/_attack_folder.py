@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from floodingx_ext._state import header
-from floodingx_ext.finetune._output_folder import RESULT, SETTINGS, OutputFolder
+from floodingx_ext._runs import RESULT, SETTINGS, OutputFolder
+from floodingx_ext._utils import header
 from floodingx_ext.robustness import _report
 
 RECORDS, SPREADSHEET, PAGE = "examples.jsonl", "examples.csv", "report.html"

@@ -6,8 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from scipy import stats
-
 TITLES = {"clean": "Clean%", "aua": "Aua%", "suc": "Suc%", "queries": "#Query"}
 MEANINGS = {
     "clean": "accuracy before the attack",
@@ -18,7 +16,7 @@ MEANINGS = {
 OUTCOMES = ("succeeded", "failed", "exhausted", "skipped")
 RIGHT_AFTER = ("failed", "exhausted")  # as in TextAttack, an exhausted budget counts as surviving
 RIGHT_BEFORE = ("succeeded", *RIGHT_AFTER)
-_Z_95 = float(stats.norm.ppf(0.975))
+_Z_95 = statistics.NormalDist().inv_cdf(0.975)
 
 Estimate = dict[str, float | None]  # value, low, high
 
@@ -55,6 +53,8 @@ def _percentage(count: int, total: int, models: int) -> Estimate:
 
 def _mean(by_example: list[list[int]]) -> Estimate:
     """Student's interval, over the examples' own means."""
+    from scipy import stats
+
     if not by_example:
         return {"value": None, "low": None, "high": None}
     mean = statistics.fmean(count for counts in by_example for count in counts)

@@ -4,11 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from floodingx_ext.finetune._data import named, names
-from floodingx_ext.finetune._data.examples import Examples
-from floodingx_ext.finetune._data.splits import DataSource, load_splits, read_split
-from floodingx_ext.finetune._data.table import shown
-from floodingx_ext.finetune._output_folder import SETTINGS, OutputFolder
+from floodingx_ext._runs import SETTINGS, OutputFolder
+from floodingx_ext.data import DATASETS, DataSource, Examples, column_key, load_splits, shown
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,30 +32,15 @@ def make_targets(
     columns = examples.text_columns[: len(examples.texts[0])]
     choices = {str(index + 1): index for index in range(len(columns))}
     choices |= {
-        names.key(name): index for index, name in enumerate(columns) if not name.isdecimal()
+        column_key(name): index for index, name in enumerate(columns) if not name.isdecimal()
     }
-    if column is not None and names.key(column) not in choices:
+    if column is not None and column_key(column) not in choices:
         raise ValueError(
             f"--column is {shown(column)}, but the texts are in "
             f"{' and '.join(map(shown, columns))}."
         )
-    index = len(columns) - 1 if column is None else choices[names.key(column)]
-    return Targets(
-        examples, index, label_map or {}, named.DATASETS[dataset].classes if dataset else ()
-    )
-
-
-def evaluation_rows(source: DataSource) -> Examples:
-    """Return a file's rows, or those that a named data set is scored on."""
-    if source.file is None and source.dataset is None:
-        raise ValueError("--data-dir needs --dataset. For a file of your own, pass --file.")
-    # GLUE's test labels are not public.
-    is_glue = source.dataset is not None and named.DATASETS[source.dataset].has_validation
-    split: named.Split = "validation" if is_glue else "test"
-    found = read_split(source, source.file, split)
-    if found is None:
-        raise ValueError(f"{source.data_dir} has no {split} file of {source.dataset}. Pass --file.")
-    return found
+    index = len(columns) - 1 if column is None else choices[column_key(column)]
+    return Targets(examples, index, label_map or {}, DATASETS[dataset].classes if dataset else ())
 
 
 def validation_rows_of_run(run: Path) -> Examples:

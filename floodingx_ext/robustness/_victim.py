@@ -4,23 +4,18 @@ import hashlib
 from collections.abc import Mapping, Sequence
 
 import torch
-import transformers
 from torch import Tensor
 
-from floodingx_ext.finetune._classifier import (
-    ensure_padding,
-    model_inputs,
-    quiet_transformers,
-    token_limit,
-)
-from floodingx_ext.finetune._data.examples import Examples, label_key
-from floodingx_ext.finetune._data.table import shown
+from floodingx_ext._runs import ensure_padding, model_inputs, quiet_transformers, token_limit
+from floodingx_ext.data import Examples, label_key, shown
 
 
 class Victim:
     """What TextAttack calls. It sees the attacked text alone, so the other one cannot change."""
 
     def __init__(self, name: str, device: torch.device):
+        import transformers
+
         quiet_transformers()
         try:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)

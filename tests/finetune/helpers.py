@@ -7,11 +7,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from floodingx_ext.finetune._data.examples import Examples
-from floodingx_ext.finetune._data.splits import Splits
+from floodingx_ext._runs.team import Team
+from floodingx_ext.data._examples import Examples
+from floodingx_ext.data._splits import Splits
 from floodingx_ext.finetune._loop import make_job
 from floodingx_ext.finetune._settings import make_settings
-from floodingx_ext.finetune._team import Team
 
 GOOD, BAD = ["good", "fine", "great"], ["bad", "dull", "poor"]
 FILLER = ["the", "film", "was", "a", "plot", "and", "very", "cast"]

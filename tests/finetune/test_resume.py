@@ -18,7 +18,7 @@ from floodingx_ext.finetune._learner import Learner
 from floodingx_ext.finetune._settings import SEARCH, TRAINING_METHODS
 from tests.finetune.helpers import assert_same_run, log_of, result_of, weights, write_rows
 from tests.reference import ROOT
-from tests.test_processes import launch
+from tests.training.test_processes import launch
 
 
 def command(model, folder, method, *flags):
@@ -164,7 +164,7 @@ def test_a_damaged_checkpoint_is_named(run, tmp_path):
     assert "checkpoint.pt cannot be read" in run("out", fails=True)
 
 
-@pytest.mark.parametrize("method", ["flooding-x", "tavat", "infobert"])
+@pytest.mark.parametrize("method", ["flooding-x", SEARCH, "tavat", "infobert"])
 def test_a_stored_run_of_format_1_resumes(floodingx, small_model, tmp_path, monkeypatch, method):
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "rows.csv")

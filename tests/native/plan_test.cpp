@@ -28,7 +28,7 @@ Operands random_operands(std::mt19937_64& random, bool huge) {
   for (int32_t parameter = 0; parameter < operands.parameters; ++parameter) {
     const auto dtype = static_cast<DType>(random() % 2 ? 0 : random() % kDTypes);
     // None for an empty tensor, several for a sparse one.
-    for (int pieces = random() % 4; pieces > 0; --pieces) {
+    for (int slices = random() % 4; slices > 0; --slices) {
       const int64_t id = static_cast<int64_t>(operands.segments.size());
       const int64_t length = huge && id < 2 ? (int64_t{1} << (31 + id)) + 9 : lengths[random() % 9];
       operands.segments.push_back({length, 0, id, 0, parameter, dtype});
@@ -39,7 +39,7 @@ Operands random_operands(std::mt19937_64& random, bool huge) {
 
 bool holds(Range range, int64_t stripe) { return range.begin <= stripe && stripe < range.end; }
 
-// Pieces must arrive in order and without gaps, each within its own slot and dtype alone.
+// Slices must arrive in order and without gaps, each within its own matrix and dtype alone.
 class Coverage {
  public:
   Coverage(const Operands& operands, const Plan& plan)
@@ -48,7 +48,7 @@ class Coverage {
   void add(int64_t stripe, const Segment& segment, int64_t first, int64_t length) {
     REQUIRE(first == covered_[segment.addresses] && length > 0);
     covered_[segment.addresses] += length;
-    REQUIRE(holds(plan_.slots[plan_.per_parameter ? segment.parameter : 0], stripe));
+    REQUIRE(holds(plan_.matrices[plan_.per_parameter ? segment.parameter : 0], stripe));
     REQUIRE(holds(plan_.by_dtype[static_cast<int>(segment.dtype)], stripe));
   }
 
@@ -56,7 +56,7 @@ class Coverage {
     for (const Segment& segment : operands_.segments)
       REQUIRE(covered_[segment.addresses] == segment.length);
     const auto add_size = [](int64_t sum, Range range) { return sum + range.end - range.begin; };
-    REQUIRE(std::accumulate(plan_.slots.begin(), plan_.slots.end(), int64_t{0}, add_size) ==
+    REQUIRE(std::accumulate(plan_.matrices.begin(), plan_.matrices.end(), int64_t{0}, add_size) ==
             plan_.stripes);
     REQUIRE(std::accumulate(plan_.by_dtype, plan_.by_dtype + kDTypes, int64_t{0}, add_size) ==
             plan_.stripes);
@@ -72,7 +72,7 @@ void check_cpu_walk(const Operands& operands, bool per_parameter, int64_t max_st
   const Plan plan = make_plan(operands, per_parameter, {32, 1024, max_stripes});
   Coverage coverage(operands, plan);
   for (int64_t stripe = 0; stripe < plan.stripes; ++stripe) {
-    for_each_piece(plan, stripe, [&](const Segment& segment, int64_t first, int64_t length) {
+    for_each_slice(plan, stripe, [&](const Segment& segment, int64_t first, int64_t length) {
       coverage.add(stripe, segment, first, length);
     });
   }
@@ -86,17 +86,17 @@ void check_cuda_walk(const Operands& operands, bool per_parameter) {
   Coverage coverage(operands, plan);
   for (int64_t stripe = 0; stripe < plan.stripes; ++stripe) {
     cuda::Walker walker(plan.segments.data(), static_cast<int64_t>(plan.segments.size()));
-    for (int64_t at = 0; at < plan.stripe_length; at += cuda::kGranule) {
-      const cuda::Piece piece = walker.piece_at(stripe * plan.stripe_length + at);
-      if (piece.length <= 0) break;  // as the kernel does: no segment may follow in this stripe
-      coverage.add(stripe, *piece.segment, piece.first, std::min(piece.length, cuda::kGranule));
+    for (int64_t at = 0; at < plan.stripe_length; at += cuda::kWarpValues) {
+      const cuda::Slice slice = walker.slice_at(stripe * plan.stripe_length + at);
+      if (slice.length <= 0) break;  // as the kernel does: no segment may follow in this stripe
+      coverage.add(stripe, *slice.segment, slice.first, std::min(slice.length, cuda::kWarpValues));
     }
   }
   coverage.require_complete();
   REQUIRE(per_parameter || plan.stripes * width * 8 < 9'000'000);
 }
 
-void check_pages(int64_t first_size, int64_t second_size) {
+void check_uploads(int64_t first_size, int64_t second_size) {
   std::vector<uint64_t> first(first_size), second(second_size);
   std::iota(first.begin(), first.end(), 1);
   std::iota(second.begin(), second.end(), 1'000'000);
@@ -104,11 +104,11 @@ void check_pages(int64_t first_size, int64_t second_size) {
   const auto first_place = layout.table(first), second_place = layout.table(second);
   const auto scratch = layout.scratch<uint64_t>(1);
   std::vector<uint64_t> workspace(layout.words());
-  cuda::Page page;
-  for (int64_t index = 0; index < layout.pages(); ++index) {
-    layout.fill(index, page);
-    REQUIRE(page.size > 0 && page.size <= cuda::Page::kWords);
-    for (int64_t i = 0; i < page.size; ++i) workspace.at(page.first + i) += page.words[i];
+  cuda::Upload upload;
+  for (int64_t index = 0; index < layout.uploads(); ++index) {
+    layout.fill(index, upload);
+    REQUIRE(upload.size > 0 && upload.size <= cuda::Upload::kWords);
+    for (int64_t i = 0; i < upload.size; ++i) workspace.at(upload.first + i) += upload.words[i];
   }
   REQUIRE(std::equal(first.begin(), first.end(), first_place.in(workspace.data())));
   REQUIRE(std::equal(second.begin(), second.end(), second_place.in(workspace.data())));
@@ -126,9 +126,9 @@ int main() {
       check_cuda_walk(operands, per_parameter);
     }
   }
-  constexpr int64_t kFull = cuda::Page::kWords;
+  constexpr int64_t kFull = cuda::Upload::kWords;
   for (int64_t first : {int64_t{0}, kFull - 1, kFull, kFull + 1, 3 * kFull}) {
-    for (int64_t second : {int64_t{0}, int64_t{1}, kFull}) check_pages(first, second);
+    for (int64_t second : {int64_t{0}, int64_t{1}, kFull}) check_uploads(first, second);
   }
   std::printf("%d plans hold\n", current_case);
 }

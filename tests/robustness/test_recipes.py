@@ -9,15 +9,16 @@ import pytest
 import torch
 from scipy import stats
 
-from floodingx_ext.finetune._data.examples import Examples
-from floodingx_ext.robustness import _metrics, _parts
+from floodingx_ext.data._examples import Examples
+from floodingx_ext.robustness import _metrics
 from floodingx_ext.robustness._attack_folder import AttackFolder
 from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
-from floodingx_ext.robustness._campaign import Campaign, attack_text
-from floodingx_ext.robustness._recipes import RECIPES, build_attack
-from floodingx_ext.robustness._resources import Resources
 from floodingx_ext.robustness._targets import make_targets
-from floodingx_ext.robustness._textattack import textattack
+from floodingx_ext.robustness._textattack import parts
+from floodingx_ext.robustness._textattack.campaign import Campaign, attack_text
+from floodingx_ext.robustness._textattack.library import textattack
+from floodingx_ext.robustness._textattack.recipes import RECIPES, build_attack
+from floodingx_ext.robustness._textattack.resources import Resources
 from floodingx_ext.robustness._victim import Victim
 from tests.finetune.helpers import make_rows
 
@@ -57,7 +58,7 @@ def test_the_papers_attacks_give_what_stock_textattack_gives(
     monkeypatch.chdir(resource_folder)  # where "bert-base-uncased" is the stand-in
     monkeypatch.setattr(textattack.shared.utils.install, "TEXTATTACK_CACHE_DIR", resource_folder)
     recipe_module = sys.modules[RECIPES["textbugger"].__module__]
-    monkeypatch.setattr(recipe_module, "WordSwapHomoglyphSwap", _parts.HomoglyphSwap)
+    monkeypatch.setattr(recipe_module, "WordSwapHomoglyphSwap", parts.HomoglyphSwap)
     wrapper = textattack.models.wrappers.HuggingFaceModelWrapper(victim.model, victim.tokenizer)
     stock = RECIPES[name].build(wrapper)
     stock.goal_function.query_budget = budget or float("inf")
@@ -98,10 +99,10 @@ def test_when_every_example_is_skipped():
 def test_the_subword_search_is_bounded(paths, monkeypatch):
     language_model = Resources(["mlm-swap"], paths, CPU)["masked_lm"]
     text = textattack.shared.AttackedText("good" + "ly" * 12)  # 8^13 combinations
-    assert 0 < len(_parts.MaskedWordSwap(language_model, 8, 1000)(text)) <= 8
+    assert 0 < len(parts.MaskedWordSwap(language_model, 8, 1000)(text)) <= 8
     tried = itertools.count()
-    monkeypatch.setattr(_parts, "_is_one_word", lambda _: next(tried) < 0)
-    assert _parts.MaskedWordSwap(language_model, 8, 50)(text) == []
+    monkeypatch.setattr(parts, "_is_one_word", lambda _: next(tried) < 0)
+    assert parts.MaskedWordSwap(language_model, 8, 50)(text) == []
     assert next(tried) == 50
 
 
@@ -131,7 +132,7 @@ def test_substitutes_keep_the_recipes_limits(name, threshold, window, trained, p
     attack = build_attack(
         AttackSettings(name), Victim(str(trained), CPU), Resources([name], paths, CPU)
     )
-    (similarity,) = [c for c in attack.constraints if isinstance(c, _parts.Similarity)]
+    (similarity,) = [c for c in attack.constraints if isinstance(c, parts.Similarity)]
     assert (similarity.threshold, similarity.window_size) == (threshold, window)
     assert attack.get_indices_to_order(textattack.shared.AttackedText("the film was good"))[1] == [
         1,

@@ -9,10 +9,10 @@ import re
 import pytest
 from scipy import stats
 
+from floodingx_ext._cli import table as command
 from floodingx_ext.robustness import _as_text
-from floodingx_ext.robustness._campaign import Campaign
-from floodingx_ext.robustness._commands import table as command
 from floodingx_ext.robustness._metrics import paired_difference
+from floodingx_ext.robustness._textattack.campaign import Campaign
 from tests.finetune.helpers import make_rows, result_of, write_rows
 from tests.finetune.test_resume import Killed, at_call, die
 

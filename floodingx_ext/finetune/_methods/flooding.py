@@ -1,19 +1,25 @@
 """Flooding at a given level, Flooding-X, and the unflooded run that searches for a level."""
 
 import dataclasses
+import functools
 import math
-import sys
 from typing import Any
 
 from torch import Tensor
 
-from floodingx_ext._level_search import LevelResult, LevelSearch
-from floodingx_ext._one_run import PROBES_PER_EPOCH, Flooding
-from floodingx_ext.finetune._classifier import Batch
+from floodingx_ext._runs import Batch
+from floodingx_ext._training import (
+    Flooding,
+    LevelResult,
+    LevelSearch,
+    Prober,
+    Reading,
+    ShuffledRows,
+    probe_interval,
+)
 from floodingx_ext.finetune._job import Job
 from floodingx_ext.finetune._methods.plain import Event, Method
 from floodingx_ext.finetune._schedule import Schedule
-from floodingx_ext.finetune._settings import rule_threshold
 
 _FP16_PROBE_SCALE = 1024  # keeps small gradients from vanishing, and changes no cosine
 _STEPS_PER_PROBED_BATCH = 14  # a probed batch costs a little over a step, so under 10% in all
@@ -22,10 +28,8 @@ _LEAST_READINGS, _LEAST_READINGS_OF_A_SEARCH = 10, 16  # see docs/overfitting.md
 
 def default_probe_every(schedule: Schedule, probe_batches: int) -> int:
     """Four times an epoch, or as often as is cheap. A short run pays more, for enough readings."""
-    cheap = max(
-        schedule.steps_per_epoch // PROBES_PER_EPOCH, _STEPS_PER_PROBED_BATCH * probe_batches
-    )
-    return max(min(cheap, schedule.steps // _LEAST_READINGS), 1)
+    cheap, enough = _STEPS_PER_PROBED_BATCH * probe_batches, schedule.steps // _LEAST_READINGS
+    return probe_interval(schedule.steps_per_epoch, least=cheap, most=enough)
 
 
 class FixedFlooding(Method):
@@ -58,107 +62,87 @@ class FloodingX(FixedFlooding):
     """Probes accordance as it trains, and floods from the moment that it has turned."""
 
     def _make_flooding(self) -> Flooding:
-        return self._probing(self.settings.patience)
-
-    def _probing(self, patience: int) -> Flooding:
-        self.probe_every = self.settings.probe_every or self._default_probe_every()
+        settings, schedule = self.settings, self.job.schedule
         return Flooding(
             self.classifier.model,
             "auto",
-            loss_fn=self.probe_loss,
-            batches=self.draw_batches(self.settings.probe_batches),
-            probe_every=self.probe_every,
-            probe_batches=self.settings.probe_batches,
-            patience=patience,
-            threshold=self._threshold,
+            loss_fn=functools.partial(probe_loss, self.job),
+            batches=probe_rows(self.job),
+            probe_every=settings.probe_every
+            or default_probe_every(schedule, settings.probe_batches),
+            probe_batches=settings.probe_batches,
+            patience=settings.patience,
+            threshold=self.job.threshold,
         )
 
-    def _default_probe_every(self) -> int:
-        return default_probe_every(self.job.schedule, self.settings.probe_batches)
-
-    @property
-    def _threshold(self) -> float:
-        return rule_threshold(self.settings.rule, len(self.job.splits.classes))
-
-    def draw_batches(self, count: int) -> list[Batch]:
-        train = self.job.splits.train
-        rows = self.job.schedule.shuffled("probe", self.job.team.rank)
-        size = max(min(self.job.rows_per_pass, math.ceil(len(rows) / count)), 1)
-        rows = rows[: size * count]
-        return [
-            self.classifier.encode(train, rows[i : i + size]) for i in range(0, len(rows), size)
-        ]
-
-    def probe_loss(self, batch: Batch) -> Tensor:
-        loss = self.classifier.loss(batch)
-        return loss * _FP16_PROBE_SCALE if self.classifier.scaler.is_enabled() else loss
-
     def finish_step(self, step: int, loss: float) -> list[Event]:
-        was_searching = self.flooding.level is None
         self.flooding.reverse_gradients(loss)
-        if not was_searching or step % self.probe_every:
-            return []
         result = self.flooding.search.result()
-        if not result.history or (reading := result.history[-1]).step != step:
+        if not result.history or result.history[-1].step != step:
             return []
-        events: list[Event] = [
-            {
-                "event": "reading",
-                "raw_loss": reading.loss,
-                "accordance": reading.accordance,
-                "standard_error": reading.standard_error,
-            }
-        ]
-        if self.flooding.level is not None:
-            events.append({"event": "level", **_summary(result)})
-        return events
+        found = [] if self.flooding.level is None else [{"event": "level", **_summary(result)}]
+        return [_event(result.history[-1]), *found]
 
     def outcome(self) -> dict[str, Any]:
         return {**super().outcome(), "search": _summary(self.flooding.search.result())}
 
 
-class Search(FloodingX):
+class Search(Method):
     """Takes the readings that Flooding-X would, adds validation loss, and never floods."""
 
     validates_itself = True
 
-    def _make_flooding(self) -> Flooding:
-        self.search = LevelSearch(self.settings.patience, threshold=self._threshold)
-        return self._probing(patience=sys.maxsize)
-
-    def _default_probe_every(self) -> int:
-        schedule = self.job.schedule
-        quarter_epoch = schedule.steps_per_epoch // PROBES_PER_EPOCH
-        return max(min(quarter_epoch, schedule.steps // _LEAST_READINGS_OF_A_SEARCH), 1)
+    def __init__(self, job: Job):
+        super().__init__(job)
+        self.search = LevelSearch(job.settings.patience, threshold=job.threshold)
+        enough = job.schedule.steps // _LEAST_READINGS_OF_A_SEARCH
+        self.prober = Prober(
+            job.classifier.model,
+            functools.partial(probe_loss, job),
+            probe_rows(job),
+            job.settings.probe_batches,
+            job.settings.probe_every or probe_interval(job.schedule.steps_per_epoch, most=enough),
+        )
 
     def finish_step(self, step: int, loss: float) -> list[Event]:
-        events = super().finish_step(step, loss)
-        for reading in events:
-            reading |= self.job.validate()
-            validation_loss = reading["validation_loss"]
-            self.search.update(
-                step,
-                reading["raw_loss"],
-                reading["accordance"],
-                standard_error=reading["standard_error"],
-                validation_loss=validation_loss if math.isfinite(validation_loss) else None,
-            )
-        return events
-
-    def metrics(self) -> dict[str, float]:
-        return {}
+        if (reading := self.prober.observe(step, loss)) is None:
+            return []
+        scores = self.job.validate()
+        if math.isfinite(scores["validation_loss"]):
+            reading = dataclasses.replace(reading, validation_loss=scores["validation_loss"])
+        self.search.update(**vars(reading))
+        return [_event(reading) | scores]
 
     def outcome(self) -> dict[str, Any]:
         result = self.search.result()
-        readings = list(map(dataclasses.asdict, result.history))
-        return {"search": {**_summary(result), "threshold": self._threshold}, "readings": readings}
+        search = {**_summary(result), "threshold": self.job.threshold}
+        return {"search": search, "readings": list(map(dataclasses.asdict, result.history))}
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "search": self.search.state_dict()}
+        pending = {"since_probe": self.prober.since_probe}
+        return {"flooding": pending, "search": self.search.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
+        self.prober.since_probe = state["flooding"]["since_probe"]
         self.search.load_state_dict(state["search"])
+
+
+def probe_rows(job: Job) -> ShuffledRows:
+    rows, seed = len(job.splits.train), job.schedule.seed("probe", job.team.rank)
+    size = min(job.rows_per_pass, math.ceil(rows / job.settings.probe_batches))
+    return ShuffledRows(
+        rows, size, seed, functools.partial(job.classifier.encode, job.splits.train)
+    )
+
+
+def probe_loss(job: Job, batch: Batch) -> Tensor:
+    loss = job.classifier.loss(batch)
+    return loss * _FP16_PROBE_SCALE if job.classifier.scaler.is_enabled() else loss
+
+
+def _event(reading: Reading) -> Event:
+    figures = {"accordance": reading.accordance, "standard_error": reading.standard_error}
+    return {"event": "reading", "raw_loss": reading.loss, **figures}
 
 
 def _summary(result: LevelResult) -> dict[str, Any]:

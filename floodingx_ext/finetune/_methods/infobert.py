@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from floodingx_ext.finetune._classifier import Batch
+from floodingx_ext._runs import Batch
 from floodingx_ext.finetune._job import Job
 from floodingx_ext.finetune._methods.ascent import FreeLB
 

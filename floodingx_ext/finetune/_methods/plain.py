@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from floodingx_ext.finetune._classifier import Batch
+from floodingx_ext._runs import Batch
 from floodingx_ext.finetune._job import Job
 
 Event = dict[str, Any]  # a line of the log

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from floodingx_ext.finetune._classifier import Batch
+from floodingx_ext._runs import Batch
 from floodingx_ext.finetune._job import Job
 from floodingx_ext.finetune._methods.ascent import SAMPLE, TOKEN, FreeLB, direction, norm
 from floodingx_ext.finetune._methods.plain import Event

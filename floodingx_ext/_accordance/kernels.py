@@ -1,0 +1,48 @@
+"""The back end of the native kernels."""
+
+import torch
+from torch import Tensor
+
+from floodingx_ext._accordance import extension
+from floodingx_ext._accordance.backend import Sums
+from floodingx_ext._accordance.forms import Gradients
+
+Aliased = tuple[int, int] | None  # two gradients that are the same tensors
+
+
+class DeclinedError(ValueError):
+    """See Note [Declining] in csrc/gather.h."""
+
+
+def has_kernel(device: torch.device) -> bool:
+    # ROCm builds of torch call their devices "cuda" too.
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    served = device.type == "cpu" or (is_nvidia and bool(extension.native.CUDA_BUILD))
+    return extension.KERNELS_ENABLED and served
+
+
+def _allocate(example: Tensor, size: int, float64: bool) -> Tensor:
+    return example.new_empty(size, dtype=torch.float64 if float64 else torch.float32)
+
+
+class Kernels:
+    def __init__(self, gradients: Gradients):
+        self._operands = gradients.entries, gradients.stacked, gradients.size, _allocate
+
+    def matrix(self, *, normalised: bool, per_parameter: bool) -> Tensor:
+        return self._result(extension.native.matrix(*self._operands, normalised, per_parameter))
+
+    def accordance(self, classes: list[int], batches: list[int]) -> Tensor:
+        return self._result(extension.native.accordance(*self._operands, classes, batches))
+
+    def accumulate(self, classes: list[int], sums: Sums) -> Tensor:
+        return self._result(extension.native.accumulate(*self._operands, classes, sums))
+
+    def _result(self, answer: tuple[Tensor, Aliased] | None) -> Tensor:
+        if answer is None:
+            raise DeclinedError(
+                "grads cannot be read by address. Call floodingx_ext on real tensors, outside "
+                "fake-tensor modes and torch.func transforms."
+            )
+        result, self.aliased = answer
+        return result

@@ -1,0 +1,82 @@
+"""Reads labels and batch ids by value."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+from floodingx_ext._accordance.forms import BY_LABEL_HINT, Gradients
+
+
+class Array(Protocol):
+    def tolist(self) -> Any: ...
+
+
+Label: TypeAlias = int | str
+Labels: TypeAlias = Sequence[Label | Array] | Array
+
+_PLAIN_TYPES = ({int}, {str}, {bool})
+
+
+def read_labels(labels: Labels, argument: str) -> list[Label]:
+    """Return Python ints or strings, which compare by value where 0-d tensors would not."""
+    values: Any = labels.tolist() if hasattr(labels, "tolist") else labels
+    if not isinstance(values, list) and (
+        not isinstance(values, Sequence) or isinstance(values, (str, bytes))
+    ):
+        raise TypeError(
+            f"{argument} must be a list, array or tensor of ints or strings, "
+            f"not a single {type(values).__name__}."
+        )
+    if set(map(type, values)) in _PLAIN_TYPES:
+        return list[Any](values)
+    plain: list[Label] = []
+    for index, item in enumerate(values):
+        value = item.tolist() if hasattr(item, "tolist") else item
+        if not isinstance(value, (int, str)):
+            raise TypeError(
+                f"{argument}[{index}] is a {type(value).__name__}, but must be one int or string."
+            )
+        plain.append(str.__str__(value) if isinstance(value, str) else int(value))
+        if type(plain[-1]) is not type(plain[0]):
+            raise TypeError(
+                f"{argument}[{index}] is {value!r}, but {argument}[0] is {plain[0]!r}. "
+                "Use ints alone or strings alone."
+            )
+    return plain
+
+
+def labels_for(gradients: Gradients, labels: Labels, argument: str) -> list[Label]:
+    """Read one value per gradient, or name the likely mix-up."""
+    values = read_labels(labels, argument)
+    if len(values) == gradients.size:
+        return values
+    if gradients.stacked and gradients.keys is not None and len(values) == gradients.parameters:
+        hint = BY_LABEL_HINT
+    elif argument == "labels" and len(set(values)) == gradients.size:
+        hint = (
+            "These look like the batch's labels, one per row, beside one gradient per class. "
+            "Pass the class of each gradient instead, in the gradients' order."
+        )
+    else:
+        hint = "Give one value per gradient."
+    raise ValueError(
+        f"{argument} has {len(values)} values, but grads holds {gradients.size} gradients. {hint}"
+    )
+
+
+def index_values(values: list[Label]) -> list[int]:
+    """Number the distinct values in the order of their first appearance."""
+    seen: dict[Label, int] = {}
+    return [seen.setdefault(value, len(seen)) for value in values]
+
+
+def pairable_indices(gradients: Gradients, labels: Labels, argument: str) -> list[int]:
+    """Number the values. Two classes and two batches are enough for a pair that differs in both."""
+    values = labels_for(gradients, labels, argument)
+    indices = index_values(values)
+    if not any(indices):
+        unit = "classes" if argument == "labels" else "batches"
+        raise ValueError(
+            f"Every value of {argument} is {values[0]!r}, so there is no pair to average over: "
+            f"accordance compares gradients of different {unit}."
+        )
+    return indices

@@ -1,0 +1,157 @@
+"""The same results in plain torch, for devices without a kernel. Works in float64, in blocks."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from floodingx_ext._accordance.backend import Sums
+from floodingx_ext._accordance.forms import Gradients
+from floodingx_ext._accordance.labels import index_values
+
+MAX_MATRIX_GRADIENTS = 8192
+_BLOCK_VALUES = 1 << 20
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Return where float64 work for ``device`` is done: MPS has no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+class Blocks:
+    """Parameters of checked gradients, as float64 [G, n] blocks whose squares stay in range."""
+
+    def __init__(self, gradients: Gradients, device: torch.device, parameters: Iterable[int]):
+        self._gradients = gradients
+        self._columns = [gradients.column(parameter) for parameter in parameters]
+        self.device = float64_device(device)
+        self.scales = torch.ones(gradients.size, dtype=torch.float64, device=self.device)
+        if has_float64(self._columns):  # see Note [Second pass] in csrc/numerics.h
+            squares = self.squares()
+            self.scales.masked_fill_(squares < 2.0**-800, 2.0**600)
+            self.scales.masked_fill_(squares > 2.0**800, 2.0**-600)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        count = self._gradients.size
+        width = max(_BLOCK_VALUES // count, 1)
+        for column in self._columns:
+            rows = count if self._gradients.stacked else 1
+            present = {
+                index: entry.to_dense().reshape(rows, entry.numel() // rows)
+                for index, entry in enumerate(column)
+                if entry is not None
+            }
+            length = max((entry.size(1) for entry in present.values()), default=0)
+            for first in range(0, length, width):
+                block = self.scales.new_zeros(count, min(width, length - first))
+                for index, entry in present.items():
+                    block[index : index + rows] = entry[:, first : first + width].to(self.device)
+                yield block.mul_(self.scales[:, None])
+
+    def squares(self) -> Tensor:
+        return sum((block.square().sum(1) for block in self), torch.zeros_like(self.scales))
+
+    def dots(self) -> Tensor:
+        total = self.scales.new_zeros(len(self.scales), len(self.scales))
+        for block in self:
+            total.addmm_(block, block.T)
+        return total
+
+
+def has_float64(columns: Iterable[Sequence[Tensor | None]]) -> bool:
+    return any(e is not None and e.dtype == torch.float64 for column in columns for e in column)
+
+
+def cosine_dtype(gradients: Gradients) -> torch.dtype:
+    columns = map(gradients.column, range(gradients.parameters))
+    return torch.float64 if has_float64(columns) else torch.float32
+
+
+def inverse_lengths(squares: Tensor) -> Tensor:
+    """Return what makes unit vectors: 0 for a zero gradient, NaN for one that is not finite."""
+    return squares.rsqrt().where(squares > 0, 0).where(squares.isfinite(), torch.nan)
+
+
+def cosines_from(dots: Tensor) -> Tensor:
+    inverse = inverse_lengths(dots.diagonal(dim1=-2, dim2=-1))
+    cosines = dots * inverse[..., :, None] * inverse[..., None, :]
+    cosines.diagonal(dim1=-2, dim2=-1).round_()
+    return cosines.clamp_(-1, 1)
+
+
+def _unscaled(dots: Tensor, scales: Tensor) -> Tensor:
+    finite, rows = dots.diagonal().isfinite(), scales[:, None]
+    dots = torch.where(rows == scales, dots / rows / scales, dots / (rows * scales))
+    return dots.where(finite[:, None] & finite, torch.nan)
+
+
+class Plain:
+    def __init__(self, checked: Gradients, device: torch.device):
+        self._gradients, self._device = checked, device
+        self._parameters = range(checked.parameters)
+
+    def matrix(self, *, normalised: bool, per_parameter: bool) -> Tensor:
+        results = []
+        for parameters in zip(self._parameters) if per_parameter else [self._parameters]:
+            blocks = Blocks(self._gradients, self._device, parameters)
+            dots = blocks.dots()
+            results.append(cosines_from(dots) if normalised else _unscaled(dots, blocks.scales))
+        result = torch.stack(results)
+        return result.to(cosine_dtype(self._gradients)).to(self._device) if normalised else result
+
+    def accordance(self, classes: list[int], batches: list[int]) -> Tensor:
+        blocks = Blocks(self._gradients, self._device, self._parameters)
+        mean, _ = _mean_and_weights(blocks, classes, batches)
+        return mean.to(cosine_dtype(self._gradients)).to(self._device)
+
+    def accumulate(self, classes: list[int], sums: Sums) -> Tensor:
+        blocks = Blocks(self._gradients, self._device, self._parameters)
+        mean, weights = _mean_and_weights(blocks, classes, [])
+        for parameter in self._parameters:
+            column = self._gradients.column(parameter)
+            if self._gradients.stacked and column[0] is not None:
+                column = column[0].to_dense().unbind()
+            for index, entry in enumerate(column):
+                if entry is not None and (target := sums[classes[index]][parameter]) is not None:
+                    unit = entry.to_dense().to(blocks.device).double() * blocks.scales[index]
+                    target += (unit * weights[index, 0]).where(mean.isfinite(), 0).to(target)
+        return mean
+
+
+def _mean_and_weights(
+    blocks: Blocks, classes: list[int], batches: list[int]
+) -> tuple[Tensor, Tensor]:
+    """Sum over ordered pairs by inclusion and exclusion: all, less those sharing class or batch."""
+    groupings = [(1, [0] * len(classes)), (-1, classes)]
+    cells = cell_ids(classes, batches)
+    if batches:
+        groupings += [(-1, batches), (1, cells)]
+    terms = [
+        (sign, max(ids) + 1, torch.tensor(ids, device=blocks.device)) for sign, ids in groupings
+    ]
+
+    def over_pairs(rows: Tensor) -> Tensor:
+        total = rows.new_zeros(())
+        for sign, size, ids in terms:
+            total += (
+                sign * rows.new_zeros(size, rows.size(1)).index_add_(0, ids, rows).square().sum()
+            )
+        return total
+
+    shares = blocks.scales.new_tensor(cell_shares(cells))[:, None]
+    weights = shares * inverse_lengths(blocks.squares())[:, None]
+    total = sum((over_pairs(block * weights) for block in blocks), shares.new_zeros(()))
+    return (total / over_pairs(shares).clamp(min=1)).clamp(-1, 1), weights
+
+
+def cell_ids(classes: list[int], batches: list[int]) -> list[int]:
+    if not batches:
+        return classes
+    return index_values([c * len(classes) + b for c, b in zip(classes, batches, strict=True)])
+
+
+def cell_shares(cells: list[int]) -> list[float]:
+    """Return each gradient's weight in the mean of its cell."""
+    sizes = Counter(cells)
+    return [1 / sizes[cell] for cell in cells]

@@ -1,0 +1,94 @@
+"""Gradients sharded by FSDP2: the ranks add up the Gram matrices of their shards."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from floodingx_ext._accordance import plain
+from floodingx_ext._accordance.backend import Backend
+from floodingx_ext._accordance.checks import check_no_gradient_is_missing, check_shape
+from floodingx_ext._accordance.forms import Gradients, describe_type
+
+
+def is_sharded(value: object) -> bool:
+    # Importing DTensor takes a second, and nobody can hold one without having imported it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def holds_shards(gradients: Gradients) -> bool:
+    rows = [gradients.entries] if gradients.stacked else gradients.entries
+    return any(is_sharded(entry) for row in rows for entry in row)
+
+
+def _own_part(entry: Any, name: str, stacked: bool) -> Tensor:
+    """Return this rank's shard; nothing where another rank counts the same values."""
+    if any(placement.is_partial() for placement in entry.placements):
+        raise ValueError(f"{name} is a DTensor of partial sums. Redistribute it to Shard first.")
+    if stacked and any(placement.is_shard(0) for placement in entry.placements):
+        raise ValueError(f"{name} is a DTensor sharded across gradients. Shard another dimension.")
+    local: Tensor = entry.detach().to_local()
+    if hasattr(local, "wait"):  # the result of a collective that is still under way
+        local = local.wait()
+    places = zip(entry.placements, entry.device_mesh.get_coordinate(), strict=True)
+    if any(placement.is_replicate() and index > 0 for placement, index in places):
+        return local.new_empty(len(local) if stacked else 1, 0)
+    return local
+
+
+def _local_gradients(gradients: Gradients) -> tuple[Gradients, Any]:
+    check_no_gradient_is_missing(gradients)
+    mesh, columns = None, []
+    for parameter in range(gradients.parameters):
+        column = gradients.column(parameter)
+        present = [index for index, entry in enumerate(column) if entry is not None]
+        local = list(column)
+        for index in present:
+            entry, name = column[index], gradients.name(index, parameter)
+            if not is_sharded(entry):
+                raise TypeError(
+                    f"{name} is {describe_type(entry)} among DTensors, so it is unknown whether "
+                    "the ranks share it. Wrap it with DTensor.from_local, or leave it out."
+                )
+            mesh = entry.device_mesh if mesh is None else mesh
+            if entry.device_mesh != mesh or entry.placements != column[present[0]].placements:
+                raise ValueError(
+                    f"{name} is a DTensor with another mesh or placement than those before it. "
+                    "Redistribute the gradients alike."
+                )
+            check_shape(gradients, parameter, column, index, present[0])
+            local[index] = _own_part(entry, name, gradients.stacked)
+        columns.append(local)
+    return gradients.with_columns(columns), mesh
+
+
+class Sharded:
+    def __init__(self, gradients: Gradients, backend_for: Callable[[Gradients], Backend]):
+        self._gradients, self._backend_for = gradients, backend_for
+
+    def matrix(self, *, normalised: bool, per_parameter: bool) -> Tensor:
+        local, mesh = _local_gradients(self._gradients)
+        dots = self._backend_for(local).matrix(normalised=False, per_parameter=per_parameter)
+        dots = dots.view(-1, local.size, local.size)
+        for group in mesh.get_all_groups():
+            dist.all_reduce(dots, group=group)
+        return plain.cosines_from(dots).to(plain.cosine_dtype(local)) if normalised else dots
+
+    def accordance(self, classes: list[int], batches: list[int]) -> Tensor:
+        if len(classes) > plain.MAX_MATRIX_GRADIENTS:
+            raise ValueError(
+                f"grads holds {len(classes):,} sharded gradients, but their Gram matrix is limited "
+                f"to {plain.MAX_MATRIX_GRADIENTS:,}."
+            )
+        cosines = plain.cosines_from(self.matrix(normalised=False, per_parameter=False)[0])
+        shares = cosines.new_tensor(plain.cell_shares(plain.cell_ids(classes, batches)))
+        weights = shares[:, None] * shares
+        for ids in filter(None, (classes, batches)):
+            index = torch.tensor(ids, device=cosines.device)
+            weights *= index[:, None] != index
+        mean = (weights * cosines).sum() / weights.sum()
+        return mean.clamp(-1, 1).to(plain.cosine_dtype(self._gradients))

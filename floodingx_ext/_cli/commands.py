@@ -1,0 +1,67 @@
+"""Parses the command line, and turns errors into messages."""
+
+import argparse
+import importlib.util
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from floodingx_ext import __version__
+from floodingx_ext._utils import install_advice
+
+# The extra that each command needs, and its summary.
+_COMMANDS = {
+    "train": ("train", "fine-tune a text classifier"),
+    "find-level": ("train", "find a flood level by training once without flooding"),
+    "inspect": ("train", "show how a data file is read"),
+    "attack": ("attack", "attack a classifier and measure its accuracy under attack"),
+    "table": ("attack", "train and attack a grid of models, and write the paper's table"),
+    "info": (None, "show which kernels were built, and which one each device uses"),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # labels may not fit the locale
+    parser = argparse.ArgumentParser(prog="floodingx", description="Flooding-X and its baselines.")
+    parser.add_argument("--version", action="version", version=f"floodingx_ext {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    try:
+        for name, (_, summary) in _COMMANDS.items():
+            # Abbreviations would stop working whenever a flag is added.
+            command = commands.add_parser(
+                name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
+            )
+            if name in arguments[:1]:  # the others' extras need not be installed
+                module = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
+                module.add_arguments(command)
+                command.set_defaults(run=module.run)
+        args, unknown = parser.parse_known_args(arguments)
+        if unknown:
+            _refuse(commands.choices.get(arguments[0], parser), unknown)
+        # At once, and without the seconds that importing TextAttack takes.
+        if _COMMANDS[arguments[0]][0] == "attack" and not importlib.util.find_spec("textattack"):
+            raise ModuleNotFoundError(name="textattack")
+        args.run(args)
+    except ModuleNotFoundError as error:
+        extra = _COMMANDS[arguments[0]][0]
+        return _fail(f"{arguments[0]} needs {error.name}. {install_advice(extra) if extra else ''}")
+    except (ValueError, OSError) as error:
+        return _fail(error)
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _refuse(command: argparse.ArgumentParser, unknown: list[str]) -> None:
+    """argparse would show the usage of floodingx itself, not that of the command."""
+    is_data = os.path.isfile(unknown[0]) and "--file" in command.format_usage()
+    advice = ". A data file goes after --file." if is_data else ""
+    command.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
+
+
+def _fail(message: object) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return 1

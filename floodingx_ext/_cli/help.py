@@ -1,0 +1,79 @@
+"""The help text of each flag. A command may put one of its own in its place."""
+
+from floodingx_ext.robustness import AttackSettings, ResourcePaths
+
+FILE_KINDS = "a CSV, TSV, JSON lines or Parquet file of labelled texts"
+
+HELP = {
+    # Data
+    "dataset": "one of the paper's data sets, read from the hub, --data-dir or --file",
+    "file": f"{FILE_KINDS} to train on",
+    "data_dir": "read the paper's data sets from this folder instead of the Hugging Face hub",
+    "validation_file": "a file of rows to validate on (default: hold out some training rows)",
+    "rows": "train on a stratified sample of N rows",
+    "validation_rows": "validate on a stratified sample of N rows",
+    "validation_share": "share of the rows to hold out if there is no validation file "
+    "(default: 0.1)",
+    "split_seed": "random seed for holding out and sampling rows (default: 0)",
+    "text": "the column that holds the texts, or the two columns of a pair",
+    "label": "the column of labels, by name or by number from 1",
+    "separator": "the character between cells, or the word tab",
+    "quoting": "whether quotes enclose cells (csv) or are part of the text (none)",
+    "header": "whether the first row names the columns",
+    # Training
+    "method": "the training method (default: flooding-x, or flooding if --level is given)",
+    "model": "the Hugging Face name or the folder of the model to fine-tune",
+    "epochs": "number of passes over the training rows",
+    "batch_size": "number of rows per optimizer step, summed over all processes",
+    "micro_batch_size": "run the model on at most N rows at once, to save memory",
+    "learning_rate": "AdamW's peak learning rate, which then falls linearly",
+    "warmup": "length of the learning rate's warm-up, in steps or as a share of the run",
+    "weight_decay": "weight decay, which spares biases and normalisation weights",
+    "clip": "clip the gradient to this norm; 0 turns clipping off",
+    "max_length": "cut rows to N tokens (default: 512, or the model's limit)",
+    "precision": "the number format; bf16 and fp16 use mixed precision",
+    "seed": "random seed for the classification head, the row order and dropout",
+    "level": "the flood level b of the method flooding",
+    "probe_every": "read accordance every N steps (default: set by the size of the run)",
+    "probe_batches": "number of batches that each reading of accordance uses",
+    "patience": "number of readings for which accordance must stay above the threshold",
+    "rule": "the threshold for accordance: zero, as in the paper, or three quarters of the way "
+    "from its starting value to zero",
+    "adv_steps": "K: number of ascent steps for PGD, or of passes for the other methods",
+    "adv_step_size": "alpha: length of each ascent step on the embeddings",
+    "adv_init": "m: size of the random perturbation that the ascent starts at",
+    "adv_bound": "epsilon: largest norm of a perturbation; 0 means no limit",
+    "info_beta": "weight of InfoBERT's information bottleneck in the loss",
+    "info_gamma": "weight of InfoBERT's anchored-feature term in the loss",
+    # The run
+    "output": "the folder for the model and its log (default: runs/DATA-METHOD)",
+    "overwrite": "discard the run in --output and start again",
+    "device": "the device to run on, such as cpu or cuda:1 (default: the GPU, if there is one)",
+    "checkpoint_every": "save a checkpoint every N steps (default: about once a minute)",
+    # Attacks
+    **dict.fromkeys(
+        ("attack", "attacks"),
+        "the attacks to run. The first three are the paper's; the last three are substitutes for "
+        "them that are easier to install",
+    ),
+    "examples": "number of examples to attack, per model and attack",
+    "column": "which text of a pair to edit: its column's name, 1 or 2 (default: 2)",
+    "label_map": "match a label in the data to a class of the model, such as neg=LABEL_0",
+    "query_budget": "give up on an example after the model has scored N texts (default: no limit)",
+    "candidates": "number of replacements that the masked language model offers for each word "
+    f"(default: {AttackSettings.candidates}; the paper used 48)",
+    "subword_limit": "for a word of several word pieces, try at most N combinations of "
+    f"replacements (default: {AttackSettings.subword_limit})",
+    "vectors": "the folder of the counter-fitted word vectors, usually named paragramcf",
+    "use": "the folder of the Universal Sentence Encoder",
+    "nltk_data": "a folder with NLTK's stopwords, tagger and WordNet",
+    "wordnet": "the folder of WordNet's database files",
+    "masked_lm": f"the model that proposes replacement words (default: {ResourcePaths.masked_lm})",
+    "encoder": "the model with which the substitute attacks judge whether two texts are similar "
+    f"(default: {ResourcePaths.encoder})",
+    # Tables
+    "preset": "a set of defaults for the other flags (default: paper)",
+    "datasets": "the paper's data sets to use (default: all five, or none if --file is given)",
+    "methods": "the training methods to compare (default: the paper's six)",
+    "seeds": "train one model with each of these random seeds (default: 42)",
+}

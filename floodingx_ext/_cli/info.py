@@ -1,0 +1,37 @@
+"""The ``info`` command."""
+
+import argparse
+
+import torch
+
+from floodingx_ext._accordance import KERNELS_ENABLED, has_kernel, native
+
+
+def _devices() -> dict[torch.device, str]:
+    devices = {torch.device("cpu"): f"{torch.get_num_threads()} threads"}
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    for index in range(torch.accelerator.device_count() if accelerator else 0):
+        assert accelerator is not None
+        name = torch.cuda.get_device_name(index) if accelerator.type == "cuda" else "accelerator"
+        devices[torch.device(accelerator.type, index)] = name
+    return devices
+
+
+def _path(device: torch.device) -> str:
+    if not has_kernel(device):
+        cause = "this build has no kernel for it" if KERNELS_ENABLED else "FLOODINGX_BACKEND=torch"
+        return f"plain torch ({cause})"
+    return f"{native.instruction_set()} kernel" if device.type == "cpu" else "CUDA kernel"
+
+
+def add_arguments(_: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(_: argparse.Namespace) -> None:
+    print(f"module: {native.__file__}")
+    print(f"torch: {torch.__version__}")
+    print(f"CPU kernels that run here: {', '.join(native.instruction_sets())}")
+    print(f"CUDA kernel: {native.CUDA_BUILD or 'not built'}")
+    for device, description in _devices().items():
+        print(f"{device} ({description}): {_path(device)}")

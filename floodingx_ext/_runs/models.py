@@ -1,0 +1,52 @@
+"""What training and attacks both need of a Hugging Face model and its tokenizer."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Batch = dict[str, Tensor]
+
+DEFAULT_LENGTH = 512
+UNLIMITED = 10**9
+
+
+def model_inputs(
+    model: Any, tokenizer: Any, texts: Sequence[Sequence[str]], max_length: int
+) -> Batch:
+    """Tokenise rows of one text or two, padded to the longest of them."""
+    has_segments = getattr(model.config, "type_vocab_size", 0) > 1
+    encoded = tokenizer(
+        *map(list, zip(*texts, strict=True)),
+        padding=True,
+        truncation=True,
+        max_length=max_length,
+        return_attention_mask=True,
+        return_token_type_ids=has_segments or None,  # some tokenizers leave them out unasked
+    )
+    if "token_type_ids" not in inspect.signature(model.forward).parameters:
+        encoded.pop("token_type_ids", None)
+    return {name: torch.tensor(ids, device=model.device) for name, ids in encoded.items()}
+
+
+def quiet_transformers() -> None:
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # a new head is expected, not worth a report
+    transformers.logging.disable_progress_bar()
+
+
+def ensure_padding(model: Any, tokenizer: Any) -> None:
+    if tokenizer.pad_token is None:  # GPT-2 and its kin
+        tokenizer.pad_token = tokenizer.eos_token
+    if getattr(model.config, "pad_token_id", None) is None:
+        model.config.pad_token_id = tokenizer.pad_token_id
+
+
+def token_limit(config: Any, tokenizer: Any, if_unlimited: int = DEFAULT_LENGTH) -> int:
+    """Models with relative positions, such as XLNet, have only their tokenizer's limit, if any."""
+    positions = getattr(config, "max_position_embeddings", -1)
+    limits = [n for n in (positions, tokenizer.model_max_length) if 0 < n < UNLIMITED]
+    return int(min(limits, default=if_unlimited))

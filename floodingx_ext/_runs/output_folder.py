@@ -1,0 +1,127 @@
+"""A folder that one process writes at a time, in files that are replaced whole."""
+
+import contextlib
+import importlib.metadata
+import json
+import math
+import os
+import pickle
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from filelock import FileLock, Timeout
+
+from floodingx_ext._utils import check_state
+
+SETTINGS, RESULT = "settings.json", "result.json"
+_LOCK, _STAGING = ".lock", ".unfinished"
+
+
+class FolderInUseError(ValueError):
+    pass
+
+
+class OutputFolder:
+    def __init__(self, path: Path):
+        self.path = path
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep a second process out. The lock ends with this process, however that ends."""
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"--output {self.path} is a file, but must be a folder.")
+        others = {entry.name for entry in self.path.glob("*")} - {_LOCK, _STAGING}
+        if others and SETTINGS not in others:
+            raise ValueError(
+                f"--output {self.path} holds files that are not a run's, such as {min(others)}. "
+                "Choose a new or empty folder."
+            )
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / _LOCK).acquire(timeout=0)
+        except Timeout:
+            raise FolderInUseError(f"--output {self.path} is in use by another process.") from None
+        with lock:
+            yield
+
+    def refuse_other_run(
+        self, stored: dict[str, Any], ours: dict[str, Any], other_differences: list[str]
+    ) -> None:
+        # Only what both have is compared, so a setting that a later release adds breaks no resume.
+        differences = [
+            f"its {flag(name)} is {stored[name]}, not {value}"
+            for name, value in ours.items()
+            if stored.get(name, value) != value
+        ]
+        if differences := differences + other_differences:
+            raise ValueError(
+                f"--output {self.path} holds another run: {'; '.join(differences)}. "
+                "Choose another folder, or pass --overwrite to replace that run."
+            )
+
+    def write_files(self, write: Callable[[Path], object]) -> list[str]:
+        """Let ``write`` fill an empty folder, then move its files in. Return their names."""
+        staging = self.path / _STAGING
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir()
+        try:
+            write(staging)
+            names = sorted(path.name for path in staging.iterdir() if path.is_file())
+            for name in names:
+                with (staging / name).open("ab") as file:
+                    flush_to_disk(file)
+                (staging / name).replace(self.path / name)
+        except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+            raise OSError(f"{self.path} could not be written to: {error}") from error
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        return names
+
+    def write_text(self, name: str, text: str) -> None:
+        self.write_files(lambda staging: (staging / name).write_bytes(text.encode()))
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        self.write_text(name, json.dumps(content, indent=2) + "\n")
+
+    def append_json(self, name: str, record: dict[str, Any]) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(without_nan(record)) + "\n")
+
+    def read_json(self, name: str, kind: str, fields: list[str]) -> dict[str, Any]:
+        with self.reading(name):
+            content: dict[str, Any] = json.loads((self.path / name).read_bytes())
+            check_state(content, kind, 1, fields)
+        return content
+
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            raise ValueError(f"{self.path / name} cannot be read: {error}") from None
+
+
+def flag(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
+
+
+def flush_to_disk(file: IO[bytes]) -> None:
+    os.fsync(file.fileno())
+
+
+def without_nan(record: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in record.items()
+    }
+
+
+def versions(*others: str) -> dict[str, str]:
+    found = {}
+    for package in ("floodingx_ext", "torch", "transformers", *others):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # run from a checkout
+            found[package] = importlib.metadata.version(package)
+    return found

@@ -1,0 +1,98 @@
+"""Readings of accordance during a run: on which batches, and how often."""
+
+import dataclasses
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floodingx_ext._training.batches import labels_of
+from floodingx_ext._training.by_class import trainable_parameters
+from floodingx_ext._training.level_search import Reading
+from floodingx_ext._training.probe import NoPairError, probe_accordance, random_state_kept
+from floodingx_ext._utils import Group, checked_count, sum_for_model, warn_caller
+
+PROBE_BATCHES = 8
+
+
+def probe_interval(steps_per_epoch: int, *, least: int = 1, most: float = math.inf) -> int:
+    """Return a quarter of an epoch in steps, within the bounds. ``most`` outranks ``least``."""
+    return int(max(min(max(steps_per_epoch // 4, least), most), 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class ShuffledRows:
+    """Batches of a data set, shuffled by their own seed so that training's order is untouched."""
+
+    rows: int
+    batch_size: int
+    seed: int
+    collate: Callable[[list[int]], Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        generator = torch.Generator().manual_seed(self.seed)
+        order = torch.randperm(self.rows, generator=generator, device="cpu")
+        return (self.collate(rows.tolist()) for rows in order.split(self.batch_size))
+
+
+class Prober:
+    """Keeps the first ``count`` of ``batches``, and probes them once in ``interval`` steps."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        loss_fn: Callable[[Any], Tensor],
+        batches: Iterable[Any],
+        count: int,
+        interval: int | None,
+        group: Group = None,
+    ):
+        if interval is None:
+            if not (length := operator.length_hint(batches)):
+                raise ValueError("batches is empty, or has no length and so needs probe_every.")
+            interval = probe_interval(length)
+        trainable_parameters(model)  # refuses FSDP now, not at the first probe
+        self.model, self.loss_fn, self._group = model, loss_fn, group
+        self.interval = checked_count(interval, "probe_every", least=1)
+        self.batches = _draw(model, batches, checked_count(count, "probe_batches", least=2))
+        self.since_probe = [0.0, 0]  # the sum of the finite losses, and their number
+
+    def observe(self, step: int, loss: float) -> Reading | None:
+        """Note a step's training loss, and return a reading if one is due. All ranks call this."""
+        if math.isfinite(loss):
+            self.since_probe = [self.since_probe[0] + loss, self.since_probe[1] + 1]
+        if step % self.interval or not self.since_probe[1]:
+            return None
+        try:
+            probe = probe_accordance(self.model, self.loss_fn, self.batches)
+            own: tuple[float, ...] = (1, probe.accordance, probe.standard_error**2)
+        except NoPairError as error:  # no reason to lose the run, or to leave other ranks waiting
+            warn_caller(f"The probe at step {step} gave no reading: {error}")
+            own = (0, 0, 0)
+        ranks, accordance, variance = sum_for_model(own, self._group, self.model)
+        if not ranks:
+            return None
+        (total, steps), self.since_probe = self.since_probe, [0.0, 0]
+        error_bar = None if math.isnan(variance) else math.sqrt(variance) / ranks
+        return Reading(step, total / steps, accordance / ranks, error_bar)
+
+
+def _draw(model: torch.nn.Module, batches: Iterable[Any], count: int) -> list[Any]:
+    if isinstance(batches, Iterator):
+        raise TypeError(
+            "batches is an iterator, which probing would use up. Pass a loader or list."
+        )
+    with random_state_kept(model):
+        torch.default_generator.manual_seed(0)  # so that a resumed run probes the same batches
+        drawn = list(itertools.islice(batches, count))
+    classes = {label for index, batch in enumerate(drawn) for label in labels_of(batch, index)}
+    if len(drawn) < 2 or len(classes) < 2:
+        raise ValueError(
+            f"The first {len(drawn)} of batches hold {len(classes)} classes, but a probe needs two "
+            "batches and two classes. Shuffle the rows, or raise probe_batches."
+        )
+    return drawn

@@ -1,0 +1,16 @@
+"""What measuring and training both need."""
+
+from floodingx_ext._utils.arguments import check_loss, check_model, checked_count, checked_level
+from floodingx_ext._utils.compiler import uncompiled
+from floodingx_ext._utils.extras import install_advice
+from floodingx_ext._utils.memory import available_bytes, describe_bytes
+from floodingx_ext._utils.processes import (
+    Group,
+    ddp_without_collectives,
+    resolve_group,
+    sum_for_model,
+    sum_numbers,
+    sum_over_ranks,
+)
+from floodingx_ext._utils.state import check_state, header
+from floodingx_ext._utils.warn import warn_caller

@@ -1,0 +1,237 @@
+"""CSV and TSV: finds the separator, the header, and whether quotes are syntax or text."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+from floodingx_ext.data import _names as names
+from floodingx_ext.data._table import MAX_BYTES, ReadOptions, Table, shown
+
+SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "pipe"}
+_TITLE_LINES = 20
+_SAMPLE_LINES = 200
+_QUOTED = re.compile(r' *"[^"]*(?:""[^"]*)*" *')
+
+Records = Iterator[tuple[int, list[str]]]
+
+
+class _RowError(ValueError):
+    def __init__(self, source: str, line: int, cause: str):
+        super().__init__(f"{source}, line {line} {cause}")
+        self.line = line
+
+
+def read_separated(source: str, lines: list[str], options: ReadOptions) -> Table:
+    if not any(line.strip() for line in lines):
+        raise ValueError(f"{source} is empty.")
+    csv.field_size_limit(MAX_BYTES)
+    named = None if options.header is False else _named_header(lines, options)
+    separator = named[1] if named else options.separator or _steadiest_separator(source, lines)
+    start = named[0] if named else _first_row(lines, separator)
+    table = _parse(source, lines, start, separator, options.quoting)
+    if named or options.header or (options.header is None and _starts_with_header(table, options)):
+        _take_header(table)
+    above = [number for number, line in enumerate(lines[:start], 1) if line.strip(" \t,;|")]
+    if above and not table.has_header:
+        raise ValueError(
+            f"{source}, line {above[0]} has one cell, but the rows below have "
+            f"{len(table.columns)}, and no header follows. Complete or remove it."
+        )
+    if above:
+        table.notes.append(
+            f"Skipped {len(above)} line(s) above the header, which is line {start + 1}."
+        )
+    return table
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [cell for cell in line.split(separator) if cell.strip(' "')]
+
+
+def _known_names(options: ReadOptions) -> tuple[set[str], set[str]]:
+    """Return the keys of label columns and of text columns."""
+
+    def keys(flags: Iterable[str | None]) -> set[str]:
+        return {names.key(name) for name in flags if name and not name.isdecimal()}
+
+    texts = {*names.TEXTS, *itertools.chain(*names.PAIRS)}
+    return {*names.LABELS} | keys([options.label]), texts | keys(options.text)
+
+
+def _named_header(lines: list[str], options: ReadOptions) -> tuple[int, str] | None:
+    """Find a line that names both a label column and a text column."""
+    labels, texts = _known_names(options)
+    filled = ((index, line) for index, line in enumerate(lines) if line.strip(" \t,;|"))
+    for index, line in itertools.islice(filled, _TITLE_LINES):
+        for separator in options.separator or SEPARATORS:
+            keys = {names.key(cell) for cell in _cells(line, separator)}
+            if len(keys) > 1 and keys & labels and keys & texts:
+                return index, separator
+    return None
+
+
+def _steadiest_separator(source: str, lines: list[str]) -> str:
+    """Return the separator that cuts most of the first rows into the same number of cells."""
+    sample = lines[:_SAMPLE_LINES]
+
+    def steadiness(separator: str) -> float:
+        quoted = [len(row) for row in csv.reader(sample, delimiter=separator) if any(row)]
+        plain = [line.count(separator) + 1 for line in sample if line.strip()]
+        return max(
+            (
+                widths.count(width) / len(widths)
+                for widths in (quoted, plain)
+                for width in set(widths) - {1}
+            ),
+            default=0,
+        )
+
+    best = max(SEPARATORS, key=steadiness)
+    if steadiness(best) < 0.6:
+        raise ValueError(
+            f"{source} is not a table: no tab, comma, semicolon or pipe cuts its lines into equal "
+            "numbers of cells. It needs a text column and a label column; see --separator."
+        )
+    return best
+
+
+def _first_row(lines: list[str], separator: str) -> int:
+    """Pass over titles, which fill one cell and leave no quote open."""
+    for index, line in enumerate(lines[:_TITLE_LINES]):
+        if len(_cells(line, separator)) > 1 or line.count('"') % 2:
+            return index
+    return 0
+
+
+def _parse(source: str, lines: list[str], start: int, separator: str, quoting: str | None) -> Table:
+    def as_csv() -> Table:
+        return _collect(source, _csv_records(source, lines, start, separator), separator)
+
+    def as_plain() -> Table:
+        numbered = enumerate(itertools.islice(lines, start, None), start + 1)
+        return _collect(source, ((n, line.split(separator)) for n, line in numbered), separator)
+
+    if quoting == "none":
+        return as_plain()
+    if quoting == "csv" or separator != "\t":
+        return as_csv()
+    # Tab-separated files come both ways. If every line is a whole row, quotes are syntax only
+    # where all of them stand as a CSV writer would put them. In GLUE's files they do not.
+    try:
+        plain = as_plain()
+    except _RowError as plain_error:
+        try:
+            return as_csv()
+        except _RowError as csv_error:  # the reading that got further is the intended one
+            raise max(plain_error, csv_error, key=lambda error: error.line) from None
+    with_quotes = [cell for row in plain.rows for cell in row if '"' in cell]
+    if with_quotes and all(map(_QUOTED.fullmatch, with_quotes)):
+        for row in plain.rows:
+            row[:] = (c.strip()[1:-1].replace('""', '"') if '"' in c else c for c in row)
+    return plain
+
+
+def _csv_records(source: str, lines: list[str], start: int, separator: str) -> Records:
+    reader = csv.reader(
+        (f"{line}\n" for line in itertools.islice(lines, start, None)),
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=True,
+    )
+    line = start + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise _RowError(
+            source,
+            line,
+            f"opens a quote that does not close at the end of a cell ({error}). Mend it, or pass "
+            "--quoting none if quotes are plain text in this file.",
+        ) from None
+
+
+def _collect(source: str, records: Records, separator: str) -> Table:
+    rows, positions, width = list[list[str]](), list[int](), 0
+    for line, cells in records:
+        if not "".join(cells).strip():
+            continue
+        # Spreadsheets leave separators after the last column.
+        width = width or max(number for number, cell in enumerate(cells, 1) if cell.strip())
+        if len(cells) < width or "".join(cells[width:]).strip():
+            raise _RowError(
+                source,
+                line,
+                f"has {len(cells)} cell(s), but line {positions[0]} has {width}. A text that holds "
+                f"a {SEPARATORS.get(separator, 'separator')} or a line break needs quotes.",
+            )
+        del cells[width:]
+        rows.append(cells)
+        positions.append(line)
+    columns = [str(number) for number in range(1, width + 1)]
+    return Table(source, columns, rows, positions, has_header=False, separator=separator)
+
+
+def _starts_with_header(table: Table, options: ReadOptions) -> bool:
+    """Tell a header from data: the label of a first row of data comes again below."""
+    first = [cell.strip().casefold() for cell in table.rows[0]] if table.rows else []
+    recurs = [
+        bool(cell) and any(row[column].strip().casefold() == cell for row in table.rows[1:])
+        for column, cell in enumerate(first)
+    ]
+    known = set.union(*_known_names(options))
+    if any(
+        names.key(cell) in known and not again for cell, again in zip(first, recurs, strict=True)
+    ):
+        return True
+    if first != [str(number) for number in range(len(first))]:  # as pandas names columns
+        if any(recurs):
+            return False
+        if any(len(cell.split()) > 3 or cell.isdecimal() for cell in first):
+            raise ValueError(
+                f"{table.where(0)} may be a header or a row: {shown(table.rows[0])}. "
+                "Pass --header or --no-header."
+            )
+    table.notes.append("Took the first row for a header. If it is data, pass --no-header.")
+    return True
+
+
+def _take_header(table: Table) -> None:
+    def spelled(row: list[str]) -> list[str]:
+        return [cell.strip("\ufeff \t\xa0").casefold() for cell in row]
+
+    if not table.rows:
+        return
+    header = spelled(table.rows[0])
+    repeats = {index for index, row in enumerate(table.rows) if spelled(row) == header}
+    table.columns, table.has_header = [cell.strip() for cell in table.rows[0]], True
+    if len(repeats) > 1:
+        table.notes.append(f"Skipped the header {len(repeats) - 1} more time(s) among the rows.")
+    table.rows = [row for index, row in enumerate(table.rows) if index not in repeats]
+    table.positions = [line for index, line in enumerate(table.positions) if index not in repeats]
+
+
+def check_no_row_swallowed(table: Table, label: int) -> None:
+    """Refuse a cell whose lines look like rows: two stray quotes make valid CSV of them."""
+    if table.separator is None:
+        return
+    labels = {row[label].strip() for row in table.rows}
+    width = len(table.columns)
+    for index, row in enumerate(table.rows):
+        for column, cell in enumerate(row):
+            if "\n" not in cell:
+                continue
+            lines = [line.split(table.separator) for line in cell.split("\n")]
+            if label > column:
+                found = [
+                    cells[label - width] for cells in lines[:-1] if len(cells) >= width - column
+                ]
+            else:
+                found = [cells[label] for cells in lines[1:] if len(cells) > column]
+            if labels.intersection(map(str.strip, found)):
+                raise ValueError(
+                    f"{table.where(index)} opens a quote that takes in what looks like further "
+                    "rows. Pass --quoting none if they are rows, or --quoting csv if they are text."
+                )

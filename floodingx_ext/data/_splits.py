@@ -1,0 +1,146 @@
+"""The training and validation rows of a run."""
+
+import dataclasses
+import random
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from floodingx_ext.data import _named as named
+from floodingx_ext.data._examples import Examples, check_several_classes, label_key, read_examples
+from floodingx_ext.data._table import ReadOptions, shown
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSource:
+    dataset: str | None = None
+    data_dir: Path | None = None
+    file: Path | None = None
+    validation_file: Path | None = None
+    options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
+    validation_share: float | None = None
+    rows: int | None = None
+    validation_rows: int | None = None
+    split_seed: int = 0
+
+    def as_json(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self).items()
+        return {k: str(v.resolve()) if isinstance(v, Path) else v for k, v in fields}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "DataSource":
+        paths = {k: Path(stored[k]) for k in ("data_dir", "file", "validation_file") if stored[k]}
+        options = ReadOptions(**stored["options"] | {"text": tuple(stored["options"]["text"])})
+        return cls(**{**stored, **paths, "options": options})
+
+
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    train: Examples
+    validation: Examples
+    classes: list[str]
+    source: DataSource = dataclasses.field(default_factory=DataSource)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            name: {**examples.describe(), "sha256": examples.fingerprint()}
+            for name, examples in (("train", self.train), ("validation", self.validation))
+        }
+
+
+def load_splits(source: DataSource) -> Splits:
+    train = _read_split(source, source.file, "train")
+    if train is None:
+        raise ValueError("There is no data. Pass --file with your own, or --dataset.")
+    check_several_classes(train)
+    classes = list(named.DATASETS[source.dataset].classes if source.dataset else train.counts())
+    validation = _read_split(source, source.validation_file, "validation")
+    if validation is None:
+        train, validation = hold_out(train, source.validation_share or 0.1, source.split_seed)
+    elif source.validation_share:
+        raise ValueError(
+            f"--validation-share has no effect: {validation.source} is for validation."
+        )
+    else:
+        validation = _matched(validation, train)
+    return Splits(
+        sample(train, source.rows, source.split_seed, "--rows"),
+        sample(validation, source.validation_rows, source.split_seed, "--validation-rows"),
+        classes,
+        source,
+    )
+
+
+def evaluation_rows(source: DataSource) -> Examples:
+    """Return a file's rows, or those that a named data set is scored on."""
+    # GLUE's test labels are not public.
+    is_glue = source.dataset is not None and named.DATASETS[source.dataset].has_validation
+    split: named.Split = "validation" if is_glue else "test"
+    found = _read_split(source, source.file, split)
+    if found is None:
+        raise ValueError(f"{source.data_dir} has no {split} file of {source.dataset}. Pass --file.")
+    return found
+
+
+def _read_split(source: DataSource, file: Path | None, split: named.Split) -> Examples | None:
+    if source.data_dir and not source.dataset:
+        raise ValueError("--data-dir needs --dataset. For a file of your own, pass --file.")
+    if file is not None:
+        examples = read_examples(file, source.options)
+        return named.conform(examples, source.dataset) if source.dataset else examples
+    if source.dataset is None:
+        return None
+    if source.data_dir is not None:
+        return named.from_folder(source.dataset, source.data_dir, split, source.options)
+    return None if source.file else named.from_hub(source.dataset, split, source.options)
+
+
+def _matched(validation: Examples, train: Examples) -> Examples:
+    if len(validation.texts[0]) != len(train.texts[0]):
+        raise ValueError(
+            f"{validation.source} has the text columns {validation.text_columns}, but "
+            f"{train.source} has {train.text_columns}. Name them with --text."
+        )
+    known = {label_key(label): label for label in train.counts()}
+    for row, label in enumerate(validation.labels):
+        if label_key(label) not in known:
+            raise ValueError(
+                f"{validation.where(row)} has the label {shown(label)}, which training never sees: "
+                f"{train.source} has {', '.join(map(shown, list(known.values())[:20]))}."
+            )
+    labels = [known[label_key(label)] for label in validation.labels]
+    return dataclasses.replace(validation, labels=labels)
+
+
+def _shuffled_by_class(examples: Examples, seed: int) -> list[list[int]]:
+    rows = list(range(len(examples)))
+    random.Random(seed).shuffle(rows)
+    by_class = defaultdict(list)
+    for row in rows:
+        by_class[examples.labels[row]].append(row)
+    return list(by_class.values())
+
+
+def hold_out(examples: Examples, share: float, seed: int) -> tuple[Examples, Examples]:
+    """Split each class by ``share``. A class of two rows or more is on both sides."""
+    kept, held = [], []
+    for rows in _shuffled_by_class(examples, seed):
+        count = min(max(round(share * len(rows)), 1), len(rows) - 1)
+        held += rows[:count]
+        kept += rows[count:]
+    if not held:
+        raise ValueError(
+            f"{examples.source} has one row per class, so none can be held out for validation."
+        )
+    return examples.take(sorted(kept)), dataclasses.replace(examples.take(sorted(held)), notes=[])
+
+
+def sample(examples: Examples, count: int | None, seed: int, flag: str) -> Examples:
+    """Draw ``count`` rows in the classes' proportions, and at least one of each."""
+    if count is None or count >= len(examples):
+        return examples
+    classes = _shuffled_by_class(examples, seed)
+    if count < len(classes):
+        raise ValueError(f"{flag} is {count}, but {examples.source} has {len(classes)} classes.")
+    ranked = sorted((rank / len(rows), row) for rows in classes for rank, row in enumerate(rows))
+    return examples.take(sorted(row for _, row in ranked[:count]))

@@ -1,1 +1,0 @@
-"""Labelled texts, from a file or one of the five named data sets."""

@@ -1,0 +1,79 @@
+"""Our parts for TextAttack's recipes. All but the synonyms give what the stock ones give."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floodingx_ext.robustness._textattack.encoders import Encode, MaskedLM
+from floodingx_ext.robustness._textattack.library import textattack
+
+_is_one_word = textattack.shared.utils.is_one_word
+
+
+class Similarity(textattack.constraints.semantics.sentence_encoders.SentenceEncoder):  # type: ignore[misc]
+    def __init__(self, encode: Encode, metric: str = "angular", **options: Any):
+        super().__init__(metric=metric, **options)
+        self.encode = encode
+
+    def _score_list(self, starting_text: Any, candidates: list[Any]) -> Tensor:
+        is_waived = self.skip_text_shorter_than_window and all(
+            len(candidate.words) < self.window_size for candidate in candidates
+        )
+        if is_waived:  # TextAttack would encode them, and then overwrite the scores
+            return torch.ones(len(candidates))
+        scores: Tensor = super()._score_list(starting_text, candidates)
+        return scores
+
+
+class MaskedWordSwap(textattack.transformations.WordSwap):  # type: ignore[misc]
+    """BERT-Attack's candidates, without padding and with a bound on the sub-word search.
+
+    For a word of n pieces, TextAttack 0.3.11 scores all K^n joined candidates, discards the
+    ranking, and keeps the first K that form one word. Stopping at those K changes nothing.
+    """
+
+    def __init__(self, language_model: MaskedLM, candidates: int, subword_limit: int):
+        super().__init__()
+        self._lm, self._candidates, self._subword_limit = language_model, candidates, subword_limit
+
+    def _get_transformations(self, text: Any, indices: Iterable[int]) -> list[Any]:
+        return [
+            text.replace_word_at_index(index, word)
+            for index in indices
+            for word in self._replacements(text, index)
+            if word != text.words[index]
+        ]
+
+    def _replacements(self, text: Any, index: int) -> list[str]:
+        tokenizer = self._lm.tokenizer
+        masked = self._lm.token_ids(text.replace_word_at_index(index, tokenizer.mask_token).text)
+        if tokenizer.mask_token_id not in masked:  # the word lies beyond the model's reach
+            return []
+        start, pieces = masked.index(tokenizer.mask_token_id), tokenizer.tokenize(text.words[index])
+        best = self._lm.best_tokens(text.text, self._candidates)[start : start + len(pieces)]
+        options = [tokenizer.convert_ids_to_tokens(ids.tolist()) for ids in best]
+        if len(options) == 1:
+            return [token for token in options[0] if _is_one_word(token) and "##" not in token]
+        tried = itertools.islice(itertools.product(*options), self._subword_limit)
+        joined = ("".join(tokens).replace("##", "") for tokens in tried)
+        return list(itertools.islice(filter(_is_one_word, joined), self._candidates))
+
+
+class SynonymSwap(textattack.transformations.WordSwap):  # type: ignore[misc]
+    def __init__(self, synonyms: Callable[[str], list[str]], max_candidates: int):
+        super().__init__()
+        self._synonyms, self._max_candidates = synonyms, max_candidates
+
+    def _get_replacement_words(self, word: str) -> list[str]:
+        return list(filter(_is_one_word, self._synonyms(word)))[: self._max_candidates]
+
+
+class HomoglyphSwap(textattack.transformations.WordSwapHomoglyphSwap):  # type: ignore[misc]
+    def __init__(self) -> None:
+        # Its last step opens a table that the wheel lacks, and that TextBugger does not use.
+        with contextlib.suppress(FileNotFoundError):
+            super().__init__()

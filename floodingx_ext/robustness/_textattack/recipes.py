@@ -1,0 +1,84 @@
+"""Builds an attack from TextAttack's own recipe, handing it our parts in place of its downloads.
+
+So the thresholds, the search and the order of constraints are TextAttack's and not a copy.
+"""
+
+import functools
+import sys
+from typing import Any
+from unittest import mock
+
+from floodingx_ext.robustness._attacks import ATTACKS, AttackSettings
+from floodingx_ext.robustness._textattack import parts
+from floodingx_ext.robustness._textattack.library import textattack
+from floodingx_ext.robustness._textattack.resources import Resources
+
+RECIPES = {
+    "textfooler": textattack.attack_recipes.TextFoolerJin2019,
+    "bert-attack": textattack.attack_recipes.BERTAttackLi2020,
+    "textbugger": textattack.attack_recipes.TextBuggerLi2018,
+}
+_Stopwords = textattack.constraints.pre_transformation.StopwordModification
+
+
+class _LeftOut(textattack.constraints.Constraint):  # type: ignore[misc]
+    """Takes the place of a constraint that a substitute goes without."""
+
+    def __init__(self, **_: Any):
+        super().__init__(compare_against_original=True)
+
+    def _check_constraint(self, *_: Any) -> bool:
+        return True
+
+
+def build_attack(
+    settings: AttackSettings, victim: Any, resources: Resources, **overrides: Any
+) -> Any:
+    """``overrides`` replaces classes of the recipe by name, over our own choices."""
+    kind = ATTACKS[settings.attack]
+    own = {
+        "WordSwapHomoglyphSwap": parts.HomoglyphSwap,
+        "WordSwapMaskedLM": lambda **_: parts.MaskedWordSwap(
+            resources["masked_lm"], settings.candidates, settings.subword_limit
+        ),
+        **(_substitute_parts if kind.stands_in_for else _paper_parts)(resources),
+    }
+    if kind.stands_in_for:  # TextFooler's stop words ship inside TextAttack; NLTK's are a download
+        constraints = _build("textfooler", victim, own).pre_transformation_constraints
+        own["StopwordModification"] = lambda **_: next(
+            c for c in constraints if isinstance(c, _Stopwords)
+        )
+    attack = _build(kind.stands_in_for or settings.attack, victim, own | overrides)
+    if settings.query_budget is not None:
+        attack.goal_function.query_budget = settings.query_budget
+    return attack
+
+
+def _paper_parts(resources: Resources) -> dict[str, Any]:
+    def with_vectors(part: Any) -> Any:
+        return lambda **options: part(embedding=resources["vectors"], **options)
+
+    return {
+        "UniversalSentenceEncoder": functools.partial(parts.Similarity, resources["use"]),
+        "WordSwapEmbedding": with_vectors(textattack.transformations.WordSwapEmbedding),
+        "WordEmbeddingDistance": with_vectors(
+            textattack.constraints.semantics.WordEmbeddingDistance
+        ),
+    }
+
+
+def _substitute_parts(resources: Resources) -> dict[str, Any]:
+    return {
+        "UniversalSentenceEncoder": functools.partial(parts.Similarity, resources["encoder"]),
+        "WordSwapEmbedding": lambda **options: parts.SynonymSwap(
+            lambda word: resources["wordnet"].synonyms(word), **options
+        ),
+        "WordEmbeddingDistance": _LeftOut,
+        "PartOfSpeech": _LeftOut,
+    }
+
+
+def _build(recipe_name: str, victim: Any, classes: dict[str, Any]) -> Any:
+    recipe = RECIPES[recipe_name]
+    with mock.patch.dict(vars(sys.modules[recipe.__module__]), classes):
+        return recipe.build(victim)

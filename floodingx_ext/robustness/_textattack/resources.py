@@ -1,0 +1,143 @@
+"""Finds and loads what an attack needs, and says how to get what is missing."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import nltk
+import numpy
+import torch
+
+from floodingx_ext._runs import quiet_transformers
+from floodingx_ext.robustness._attacks import ATTACKS, SUBSTITUTES, ResourcePaths
+from floodingx_ext.robustness._textattack import encoders
+from floodingx_ext.robustness._textattack.library import textattack
+from floodingx_ext.robustness._textattack.wordnet import WordNet
+
+_USE_ADDRESS = "https://tfhub.dev/google/universal-sentence-encoder/3"
+_DEBIAN_WORDNET = Path("/usr/share/wordnet")
+_NLTK_NEEDS = {"textfooler": "tagger", "bert-attack": "stopwords", "textbugger": "stopwords"}
+
+# What each resource is, and the way to get it.
+_ADVICE = {
+    "vectors": (
+        "The counter-fitted word vectors",
+        'Fetch them with: python -c "from textattack.shared import WordEmbedding as w; '
+        'w.counterfitted_GLOVE_embedding()". Or pass --vectors with their folder, paragramcf.',
+    ),
+    "tagger": (
+        "NLTK's part-of-speech tagger",
+        "Run: python -m nltk.downloader averaged_perceptron_tagger_eng universal_tagset. "
+        "Or pass --nltk-data.",
+    ),
+    "stopwords": (
+        "NLTK's stopwords",
+        "Run: python -m nltk.downloader stopwords. Or pass --nltk-data.",
+    ),
+    "use": (
+        "The Universal Sentence Encoder",
+        f"Run: pip install tensorflow tensorflow_hub. It then comes from {_USE_ADDRESS}, or from "
+        "the folder that --use names.",
+    ),
+    "wordnet": (
+        "WordNet",
+        "Run: python -m nltk.downloader wordnet, or apt install wordnet-base. Or pass --wordnet "
+        "with a folder that holds data.noun.",
+    ),
+    "masked_lm": ("The masked language model", "Pass --masked-lm with a hub name or a folder."),
+    "encoder": ("The sentence encoder", "Pass --encoder with a hub name or a folder."),
+}
+
+
+class Resources:
+    """Loads everything that ``attacks`` need at once, so that nothing fails hours later."""
+
+    def __init__(self, attacks: Iterable[str], paths: ResourcePaths, device: torch.device):
+        quiet_transformers()
+        self.paths, self._device = paths, device
+        if paths.nltk_data is not None:
+            nltk.data.path.insert(0, str(paths.nltk_data.resolve()))
+        users: dict[str, list[str]] = {}
+        for attack in attacks:
+            for need in filter(None, (*ATTACKS[attack].needs, _NLTK_NEEDS.get(attack))):
+                users.setdefault(need, []).append(attack)
+        self._loaded: dict[str, Any] = {}
+        causes: dict[str, str] = {}
+        for need in (need for need in _ADVICE if need in users):
+            if (
+                causes
+                and need in ("masked_lm", "encoder")
+                and not Path(getattr(paths, need)).exists()
+            ):
+                continue  # no download for an attack that cannot start
+            try:
+                self._loaded[need] = getattr(self, f"_load_{need}")()
+            except Exception as error:  # five libraries, with no base class in common
+                causes[need] = next(
+                    filter(None, (s.strip(" *") for s in str(error).splitlines())), ""
+                )
+        if causes:
+            raise ValueError(_missing(causes, users))
+
+    def __getitem__(self, need: str) -> Any:
+        return self._loaded[need]
+
+    def _load_vectors(self) -> Any:
+        cache = Path(os.environ.get("TA_CACHE_DIR", "~/.cache/textattack")).expanduser()
+        folder = self.paths.vectors or cache / "word_embeddings" / "paragramcf"
+        # TextAttack's two other files only hold cosines and distances that it can compute.
+        words = numpy.load(folder / "wordlist.pickle", allow_pickle=True)
+        vectors, neighbours = (numpy.load(folder / name) for name in ("paragram.npy", "nn.npy"))
+        if not len(words) <= min(len(vectors), len(neighbours)):
+            raise ValueError(f"{folder} lists more words than it has vectors or neighbours")
+        by_index = {index: word for word, index in words.items()}
+        return textattack.shared.WordEmbedding(vectors, words, by_index, neighbours)
+
+    def _load_tagger(self) -> None:
+        nltk.pos_tag(["word"], tagset="universal")
+
+    def _load_stopwords(self) -> Any:
+        return nltk.corpus.stopwords.words("english")
+
+    def _load_use(self) -> encoders.Encode:
+        location = str(self.paths.use or _USE_ADDRESS)
+        return encoders.remembering(encoders.universal_sentence_encoder(location))
+
+    def _load_wordnet(self) -> WordNet:
+        folder = self.paths.wordnet
+        if folder is None:
+            for name in ("corpora/wordnet", "corpora/wordnet.zip/wordnet/"):
+                try:
+                    return _nltk_wordnet(nltk.data.find(name))
+                except LookupError:
+                    folder = _DEBIAN_WORDNET
+        assert folder is not None
+        return WordNet(lambda name: (folder / name).read_text(encoding="utf-8"))
+
+    def _load_masked_lm(self) -> encoders.MaskedLM:
+        return encoders.MaskedLM(self.paths.masked_lm, self._device)
+
+    def _load_encoder(self) -> encoders.Encode:
+        encode = encoders.mean_pooled_encoder(self.paths.encoder, self._device)
+        return encoders.remembering(encode)
+
+
+def _nltk_wordnet(pointer: Any) -> WordNet:
+    def read(name: str) -> str:
+        with pointer.join(name).open() as file:
+            return str(file.read(), "utf-8")
+
+    return WordNet(read)
+
+
+def _missing(causes: dict[str, str], users: dict[str, list[str]]) -> str:
+    lines = ["The attack cannot start, because resources are missing."]
+    for need, cause in causes.items():
+        name, advice = _ADVICE[need]
+        lines.append(f"- {name}, for {', '.join(users[need])}: {cause}\n  {advice}")
+    blocked = dict.fromkeys(a for need in causes for a in users[need] if a in SUBSTITUTES)
+    if blocked:
+        substitutes = ", ".join(SUBSTITUTES[attack] for attack in blocked)
+        lines.append(f"Similar attacks that need less, and give other figures: {substitutes}.")
+    return "\n".join(lines)

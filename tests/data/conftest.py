@@ -1,0 +1,1 @@
+from tests.finetune.fixtures import *  # noqa: F403

@@ -1,0 +1,148 @@
+"""Validation rows, samples, and the five named data sets."""
+
+import re
+from collections import Counter
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from floodingx_ext.data._examples import Examples
+from floodingx_ext.data._splits import DataSource, hold_out, load_splits, sample
+
+
+def sorted_by_label(sizes):
+    labels = [f"c{index}" for index, size in enumerate(sizes) for _ in range(size)]
+    texts = [(str(row),) for row in range(len(labels))]
+    return Examples("rows", texts, labels, range(len(labels)), "row", ["text"], "label", [])
+
+
+SIZES = st.lists(st.integers(2, 80), min_size=2, max_size=5)
+
+
+@given(SIZES, st.floats(0.01, 0.99), st.integers(0, 9))
+def test_the_split_is_a_stratified_partition(sizes, share, seed):
+    examples = sorted_by_label(sizes)
+    train, validation = hold_out(examples, share, seed)
+    assert sorted(train.texts + validation.texts) == sorted(examples.texts)
+    for label, size in examples.counts().items():
+        assert 0 < validation.counts()[label] < size
+        assert abs(validation.counts()[label] - share * size) <= 1
+
+
+def test_the_split_follows_its_seed():
+    examples = sorted_by_label([50, 50])
+    first, again, other = (hold_out(examples, 0.2, seed)[1].texts for seed in (0, 0, 1))
+    assert first == again != other
+
+
+def test_a_sample_keeps_proportions_and_rare_classes():
+    assert sample(sorted_by_label([600, 300]), 90, 0, "").counts() == {"c0": 60, "c1": 30}
+    assert sample(sorted_by_label([900, 1]), 5, 0, "").counts() == {"c0": 4, "c1": 1}
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
+    return folder
+
+
+SST = "sentence\tlabel\nso dull \t0\nso fine \t1\n"
+MRPC = '\ufeffQuality\t#1 ID\t#2 ID\t#1 String\t#2 String\n0\t1\t2\t"a\tb\n1\t3\t4\tc"\td\n'
+QNLI = "index\tquestion\tsentence\tlabel\n0\tWho?\tHe.\tnot_entailment\n1\tWhy?\tSo.\tentailment\n"
+NEWS = "".join(f'"{n % 4 + 1}","Title {n}","Story {n}"\n' for n in range(8))
+REVIEWS = {f"aclImdb/train/{c}/{n}_1.txt": f"{c} {n}" for c in ("neg", "pos") for n in (0, 1)}
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "expected"),
+    [
+        ("sst2", {"train.tsv": SST, "dev.tsv": SST, "test.tsv": "x"}, (("so fine",), "positive")),
+        ("mrpc", {"mrpc/train.tsv": MRPC, "mrpc/dev.tsv": MRPC}, (('c"', "d"), "equivalent")),
+        ("qnli", {"train.tsv": QNLI, "dev.tsv": QNLI}, (("Why?", "So."), "entailment")),
+        ("ag_news", {"train.csv": NEWS, "test.csv": "x"}, (("Title 1 Story 1",), "Sports")),
+        ("imdb", REVIEWS, (("pos 1",), "positive")),
+    ],
+)
+def test_the_standard_files(tmp_path, name, files, expected):
+    folder = write(tmp_path, files) / ("aclImdb" if name == "imdb" else "")
+    splits = load_splits(DataSource(name, folder))
+    parts = (splits.train, splits.validation)
+    assert expected in [row for part in parts for row in zip(part.texts, part.labels, strict=True)]
+    assert set(splits.classes) == set(splits.train.labels) == set(splits.validation.labels)
+
+
+def hub_copy(folder, repository, configuration, splits):
+    """`datasets` takes a folder of the repository's name in place of the hub."""
+    root = folder / repository
+    root.mkdir(parents=True)
+    listing = "".join(f"  - split: {split}\n    path: {split}.parquet\n" for split in splits)
+    card = f"---\nconfigs:\n- config_name: {configuration}\n  data_files:\n{listing}---\n"
+    (root / "README.md").write_text(card)
+    for split, columns in splits.items():
+        pyarrow.parquet.write_table(pyarrow.table(columns), root / f"{split}.parquet")
+
+
+@pytest.fixture
+def datasets(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    return datasets
+
+
+def test_glue_through_datasets(tmp_path, datasets):
+    columns = {"question": ["a", "b"], "sentence": ["c", "d"], "label": [1, 0], "idx": [0, 1]}
+    hub_copy(tmp_path, "nyu-mll/glue", "qnli", {"train": columns, "validation": columns})
+    splits = load_splits(DataSource("qnli"))
+    assert splits.validation.texts == [("a", "c"), ("b", "d")]
+    assert splits.train.labels == ["not_entailment", "entailment"]
+
+
+def test_ag_news_through_datasets_counts_from_zero_and_leaves_its_test_split(tmp_path, datasets):
+    train = {"text": list("abcdefgh"), "label": [0, 0, 1, 1, 2, 2, 3, 3]}
+    splits = {"train": train, "test": {"text": ["test"], "label": [0]}}
+    hub_copy(tmp_path, "fancyzhx/ag_news", "default", splits)
+    splits = load_splits(DataSource("ag_news"))
+    assert splits.validation.labels == ["World", "Sports", "Business", "Sci/Tech"]
+    assert Counter(splits.train.texts + splits.validation.texts) == Counter(zip("abcdefgh"))
+
+
+def test_an_unreachable_hub_points_to_the_folder_flag(datasets, monkeypatch):
+    def refuse(*_, **__):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(datasets, "load_dataset", refuse)
+    with pytest.raises(ValueError, match=r"no route\nPass --data-dir"):
+        load_splits(DataSource("sst2"))
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "message"),
+    [
+        ({"a": "text,label\na,1\nb,1\n"}, "--file a", "single class.*line 2 to 3"),
+        ({"a": SST, "b": SST + "so so\t2\n"}, "--file a --validation-file b", "b, line 4.*'2'"),
+        ({"a": SST, "b": MRPC}, "--file a --validation-file b", "text columns"),
+        ({"a": SST}, "--file a --validation-file a --validation-share .2", "has no effect"),
+        ({"a": SST}, "--file a", "one row per class"),
+        ({"dev.tsv": QNLI}, "--dataset qnli --data-dir .", "no training file.*dev.tsv.*--file"),
+        ({"a_train.tsv": SST, "b_train.tsv": SST}, "--dataset sst2 --data-dir .", "several train"),
+        ({"a": SST + "so so\t2\n"}, "--dataset sst2 --file a", "line 4.*those of sst2"),
+        ({"a": SST}, "--dataset mrpc --file a", "1 text column.*mrpc has 2"),
+        ({"a": "text,label\na,1\nb,2\n"}, "--dataset ag_news --file a", "from 0 or from 1"),
+        ({}, "--file nowhere.csv", "does not exist"),
+        ({}, "--data-dir .", "needs --dataset"),
+        ({}, "", "Pass --file"),
+    ],
+)
+def test_bad_data_is_refused_before_a_model_loads(
+    floodingx, tmp_path, monkeypatch, files, flags, message
+):
+    monkeypatch.chdir(write(tmp_path, files))
+    assert re.search(message, floodingx("train", "--model=./none", *flags.split(), fails=True))
+    assert not (tmp_path / "runs").exists()

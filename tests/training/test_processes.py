@@ -1,0 +1,220 @@
+"""Two real gloo processes. They are started once, and run each of the `check_` functions."""
+
+import copy
+import datetime
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from floodingx_ext import (
+    AccordanceTracker,
+    Flooding,
+    accordance,
+    class_gradients,
+    cosine_matrix,
+    flood,
+    gram,
+)
+from tests import reference
+from tests.accordance.test_tracker import expected, make_batches, tracked
+from tests.models import assert_same_grads, loss_of, make_batch, make_model, rows_loss
+from tests.reference import assert_near, flatten, run_python
+from tests.training.test_class_gradients import Awkward
+
+
+def joined(batches):
+    return tuple(map(torch.cat, zip(*batches, strict=True)))
+
+
+def assert_same_on_all_ranks(value):
+    values = [None, None]
+    dist.all_gather_object(values, value)
+    torch.testing.assert_close(*values, rtol=0, atol=0)
+
+
+def check_ddp_steps_equal_one_process_on_the_global_batch(rank):
+    model, single = make_model(), make_model()
+    for module in (model, single):
+        module.register_buffer("marker", torch.zeros(1))  # makes DDP communicate in forward
+    ddp = DistributedDataParallel(model)
+    optimizers = [torch.optim.SGD(m.parameters(), 0.3) for m in (model, single)]
+    for step in range(6):
+        batches = [make_batch([0, 1, 2, 1, 0]), make_batch([1, 1])]  # rank 1 lacks two classes
+        whole = joined(batches)
+        # Between the ranks' own losses, and in turn on either side of the global one.
+        level = loss_of(single)(whole).item() + (-1) ** step * 1e-4
+        model.marker += rank + 1
+        split = class_gradients(rows_loss(ddp, batches[rank]), ddp.parameters(), batches[rank][1])
+        assert_near(split.backward(level), loss_of(single)(whole).item())
+        flood(loss_of(single)(whole), level).backward()
+        assert_same_grads(model, single)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        if step % 2:  # DDP's own steps still work in between
+            loss_of(ddp)(batches[rank]).backward()
+            assert_same_on_all_ranks([p.grad for p in model.parameters()])
+            model.zero_grad()
+        assert_same_on_all_ranks(model.state_dict())
+
+
+def check_a_parameter_that_only_one_rank_uses(rank):
+    model = Awkward()
+    model.table.sparse = False
+    single, batches = copy.deepcopy(model), [make_batch([0, 2], 9), make_batch([1, 0, 1], 9)]
+    ddp = DistributedDataParallel(model, find_unused_parameters=True)
+    class_gradients(rows_loss(ddp, batches[rank]), ddp, batches[rank][1]).backward()
+    loss_of(single)(joined(batches)).backward()
+    assert_same_grads(model, single)
+
+
+def check_flooding_has_one_sign_and_one_level(rank):
+    model = make_model()
+    model.register_buffer("marker", torch.zeros(1))
+    ddp, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
+    loss = torch.tensor([0.1, 0.5][rank], requires_grad=True)
+    for level, slope in [(0.2, 1), (0.4, -1)]:
+        assert torch.autograd.grad(Flooding(ddp, level)(loss), loss)[0] == slope
+
+    torch.manual_seed(rank)
+    batches = [make_batch([0, 1, 2] if rank else [0, 1]) for _ in range(4)]
+    flooding = Flooding(ddp, "auto", loss_fn=loss_of(ddp), batches=batches)
+    for batch in batches:
+        optimizer.zero_grad()
+        flooding(loss_of(ddp)(batch)).backward()
+        optimizer.step()
+    history = flooding.search.result().history
+    assert len(history) == 4
+    assert_same_on_all_ranks([(reading.loss, reading.accordance) for reading in history])
+    assert_same_on_all_ranks(model.state_dict())
+
+
+def check_trackers_merge(rank):
+    batches = make_batches()  # only rank 1 sees the classes c and d, and parameter 1
+    for grads, _ in batches[:3]:
+        for gradient in grads:
+            gradient[1] = None
+            gradient[0] = gradient[0].contiguous(memory_format=torch.channels_last)
+    own = tracked(batches[3:] if rank else batches[:3])
+    for _ in ("first", "again: the own tracker is unchanged"):
+        merged = own.merged()
+        assert_near(merged.compute(), expected(batches))
+        assert (merged.batches, own.batches) == (6, 3)
+    assert_near(tracked(batches if rank else []).merged().compute(), expected(batches))
+    with pytest.raises(ValueError, match="ranks track different parameters"):
+        tracked(batches, parameters=[0, 1 + rank]).merged()
+
+
+def sharded_and_whole_gradients(mesh_shape, names):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, single = make_model(), make_model()
+    for module in (model, single):
+        module.append(torch.nn.Linear(3, 1)).append(torch.nn.Linear(1, 3))  # an empty shard
+    single.load_state_dict(model.state_dict())
+    fully_shard(model, mesh=init_device_mesh("cpu", mesh_shape, mesh_dim_names=names))
+    sharded, whole = [], []
+    for label in (0, 1, 2, 0):
+        batches = [make_batch([label] * 2) for _ in range(2)]
+        loss_of(model)(batches[dist.get_rank()]).backward()
+        sharded.append([p.grad for p in model.parameters()])
+        model.zero_grad()
+        whole.append(torch.autograd.grad(loss_of(single)(joined(batches)), single.parameters()))
+    return model, sharded, whole
+
+
+def check_fsdp2_gradients_give_the_unsharded_result(rank):
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    for mesh in [((2,), ("shard",)), ((2, 1), ("replicate", "shard"))]:
+        _, sharded, whole = sharded_and_whole_gradients(*mesh)
+        flat, labels, ids = flatten(whole), [0, 1, 2, 0], [0, 0, 1, 1]
+        with CommDebugMode() as communication:
+            assert_near(gram(sharded), flat @ flat.T, 1e-5)
+        assert {str(op) for op in communication.get_comm_counts()} == {"c10d.allreduce_"}
+        assert_near(accordance(sharded, labels), reference.accordance(flat, labels))
+        assert_near(
+            accordance(sharded, labels, batches=ids), reference.accordance(flat, labels, ids)
+        )
+        first = reference.cosines(flatten([gradient[:1] for gradient in whole]))
+        assert_near(cosine_matrix(sharded, per_parameter=True)[0], first, 1e-5)
+
+
+def check_fsdp2_steps_can_be_reversed(rank):
+    model, sharded, whole = sharded_and_whole_gradients((2,), ("shard",))
+    for parameter, grad in zip(model.parameters(), sharded[0], strict=True):
+        parameter.grad = grad
+    assert Flooding(model, 0.4).reverse_gradients([0.1, 0.5][rank])
+    torch.testing.assert_close([-p.grad.full_tensor() for p in model.parameters()], list(whole[0]))
+
+
+def check_what_cannot_work_is_refused_by_name(rank):
+    from torch.distributed.tensor import DTensor, Partial
+
+    model, sharded, whole = sharded_and_whole_gradients((2,), ("shard",))
+    batch = make_batch([0, 1], 9)
+    partial = DTensor.from_local(torch.ones(3), sharded[0][0].device_mesh, [Partial()])
+    static, sparse = DistributedDataParallel(make_model(), static_graph=True), Awkward()
+    for call, message in [
+        (lambda: class_gradients(rows_loss(model, batch), model, batch[1]), "sharded by FSDP"),
+        (lambda: AccordanceTracker().update(sharded[:2], [0, 1]), "DTensor, which the tracker"),
+        (lambda: gram([sharded[0], whole[0]]), r"grads\[1\]\[0\] is of type Tensor among DTensors"),
+        (lambda: gram([sharded[0], [None] * len(sharded[0])]), r"grads\[1\] holds no tensor"),
+        (lambda: gram([partial, partial * 2]), "partial sums"),
+        (lambda: class_gradients(rows_loss(static, batch), static, batch[1]), "static_graph"),
+        (lambda: class_gradients(rows_loss(sparse, batch), sparse, batch[1]).backward(), "sparse"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
+
+
+CHECKS = [name for name in list(globals()) if name.startswith("check_")]
+
+
+def launch(module, *arguments):
+    """Run a module in two processes that meet on the loopback interface."""
+    command = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", module, *arguments]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
+    return run_python(*command, env=environment)
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    result = launch(__name__, folder)
+    assert result.returncode == 0, result.stderr
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", CHECKS)
+def test_on_two_processes(outcomes, check):
+    for rank in range(2):
+        outcome = (outcomes / f"{check}-{rank}").read_text()
+        assert outcome == "passed", outcome
+
+
+def main(folder):
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    for name in CHECKS:
+        torch.manual_seed(0)
+        try:
+            globals()[name](dist.get_rank())
+            outcome = "passed"
+        except (Exception, pytest.fail.Exception):
+            outcome = traceback.format_exc()
+        Path(folder, f"{name}-{dist.get_rank()}").write_text(outcome)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
