@@ -38,7 +38,8 @@ def _contenders(name: str, victim: Victim, paths: ResourcePaths) -> dict[str, An
         ),
     }
     wrapper = textattack.models.wrappers.HuggingFaceModelWrapper(victim.model, victim.tokenizer)
-    resources = Resources([name], paths, CPU)  # new, so that no attack gains from another's cache
+    # New ones, so that no attack gains from another's cache.
+    resources = Resources([AttackSettings(name)], paths, CPU)
     return {
         "stock": build_attack(AttackSettings(name), wrapper, resources, **stock_parts),
         "ours": build_attack(AttackSettings(name), victim, resources),
@@ -52,7 +53,7 @@ def measure(name: str, victim: Victim, rows: list[tuple[str, int]]) -> dict[str,
         outcomes = []
         for contender, attack in contenders.items():
             started = time.perf_counter()
-            result = attack_text(attack, text, label, seed=0)
+            result = attack_text(attack, (text,), label, seed=0)
             seconds[contender] += time.perf_counter() - started
             outcomes.append((type(result), result.num_queries, result.perturbed_text()))
         same += outcomes[0] == outcomes[1]

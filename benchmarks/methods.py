@@ -1,4 +1,4 @@
-"""The time of a training step under each of the seven methods, in one run."""
+"""The time of a training step under each of the paper's methods, in one run."""
 
 import argparse
 import functools
@@ -20,17 +20,17 @@ from floodingx_ext.finetune._loop import make_job
 from floodingx_ext.finetune._methods import METHODS
 from floodingx_ext.finetune._methods.flooding import default_probe_every, probe_loss, probe_rows
 from floodingx_ext.finetune._schedule import Schedule
-from floodingx_ext.finetune._settings import TRAINING_METHODS, make_settings
+from floodingx_ext.finetune._settings import make_settings
 
 TRAINING_ROWS = {"sst2": 67_349, "qnli": 104_743, "mrpc": 3_668, "ag_news": 108_000, "imdb": 22_500}
 _ONE_PASS = ["plain", "flooding", "flooding-x"]  # these differ little, so they get every turn
-_SLOW = [method for method in TRAINING_METHODS if method not in _ONE_PASS]
+_SLOW = ["pgd", "freelb", "tavat", "infobert"]
 
 
 def measure(model: str, file: Path, steps: int, device: torch.device) -> dict[str, Any]:
     splits = load_splits(DataSource(file=file))
     learners = {}
-    for method in TRAINING_METHODS:
+    for method in _ONE_PASS + _SLOW:
         # A level above the loss reverses every step, which is flooding's dearer case.
         own: dict[str, Any] = {"flooding": {"level": 9}, "flooding-x": {"probe_every": 10**9}}
         settings = make_settings(method, model=model, batch_size=32, **own.get(method, {}))

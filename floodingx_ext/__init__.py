@@ -12,8 +12,7 @@ from floodingx_ext._training import (
     flood,
     probe_accordance,
 )
-
-__version__ = "0.1.0"
+from floodingx_ext._utils import __version__
 
 __all__ = [
     "AccordanceTracker",

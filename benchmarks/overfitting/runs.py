@@ -15,7 +15,7 @@ from benchmarks.overfitting.plan import GRID_CASE, Case
 from benchmarks.overfitting.replay import Curve, search_result
 from floodingx_ext import probe_accordance
 from floodingx_ext._runs.team import Team
-from floodingx_ext.finetune._loop import make_job, train
+from floodingx_ext.finetune._loop import make_job, run_training
 from floodingx_ext.finetune._methods.ascent import SAMPLE, direction
 from floodingx_ext.finetune._methods.flooding import Search
 from floodingx_ext.finetune._methods.plain import Event
@@ -76,7 +76,7 @@ class Study:
         settings = case.settings(SEARCH, seed, probe_every=case.probe_every, probe_batches=8)
         splits = case.splits(self.data, seed, plan.VALIDATION_ROWS)
         method = SearchWithHalfProbe if case.is_for_tuning else Search
-        train(settings, splits, folder, self.team, method_type=method)
+        run_training(settings, splits, folder, self.team, method_type=method)
         events = map(json.loads, (folder / LOG).read_text().splitlines())
         readings = [event for event in events if event["event"] == "reading"]
         columns = [name for name in readings[0] if name != "event"]
@@ -94,7 +94,9 @@ class Study:
 
     def _flooded(self, method: str, seed: int, folder: Path, **options: Any) -> Result:
         splits = GRID_CASE.splits(self.data, seed, validation_rows=2)
-        result = train(GRID_CASE.settings(method, seed, **options), splits, folder, self.team)
+        result = run_training(
+            GRID_CASE.settings(method, seed, **options), splits, folder, self.team
+        )
         return {"level": result.get("flood_level"), **self._scores(folder, seed)}
 
     def _scores(self, model: Path, seed: int) -> Result:

@@ -1,7 +1,7 @@
 """Parses the command line, and turns errors into messages."""
 
 import argparse
-import importlib.util
+import importlib
 import io
 import os
 import sys
@@ -12,6 +12,7 @@ from floodingx_ext._utils import install_advice
 
 # The extra that each command needs, and its summary.
 _COMMANDS = {
+    "compare": ("attack", "find out whether flooding makes a classifier harder to attack"),
     "train": ("train", "fine-tune a text classifier"),
     "find-level": ("train", "find a flood level by training once without flooding"),
     "inspect": ("train", "show how a data file is read"),
@@ -41,9 +42,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         args, unknown = parser.parse_known_args(arguments)
         if unknown:
             _refuse(commands.choices.get(arguments[0], parser), unknown)
-        # At once, and without the seconds that importing TextAttack takes.
-        if _COMMANDS[arguments[0]][0] == "attack" and not importlib.util.find_spec("textattack"):
-            raise ModuleNotFoundError(name="textattack")
         args.run(args)
     except ModuleNotFoundError as error:
         extra = _COMMANDS[arguments[0]][0]

@@ -1,8 +1,17 @@
 """The help text of each flag. A command may put one of its own in its place."""
 
-from floodingx_ext.robustness import AttackSettings, ResourcePaths
+from floodingx_ext.robustness import (
+    DEFAULT_ATTACKS,
+    DEFAULT_EXAMPLES,
+    AttackSettings,
+    ResourcePaths,
+)
 
 FILE_KINDS = "a CSV, TSV, JSON lines or Parquet file of labelled texts"
+ATTACK_KINDS = (
+    "The first three are the paper's, and the next three are substitutes for them that are easier "
+    "to install. With -margin, an attack steers by the logit margin instead of by probabilities"
+)
 
 HELP = {
     # Data
@@ -21,11 +30,14 @@ HELP = {
     "quoting": "whether quotes enclose cells (csv) or are part of the text (none)",
     "header": "whether the first row names the columns",
     # Training
-    "method": "the training method (default: flooding-x, or flooding if --level is given)",
+    "method": "the training method; flooding-x-two-runs always finds a level (default: flooding-x, "
+    "or flooding if --level is given)",
     "model": "the Hugging Face name or the folder of the model to fine-tune",
     "epochs": "number of passes over the training rows",
     "batch_size": "number of rows per optimizer step, summed over all processes",
     "micro_batch_size": "run the model on at most N rows at once, to save memory",
+    "group_by_length": "whether to batch rows of like length, which saves the time spent on "
+    "padding (default: only in compare)",
     "learning_rate": "AdamW's peak learning rate, which then falls linearly",
     "warmup": "length of the learning rate's warm-up, in steps or as a share of the run",
     "weight_decay": "weight decay, which spares biases and normalisation weights",
@@ -34,6 +46,7 @@ HELP = {
     "precision": "the number format; bf16 and fp16 use mixed precision",
     "seed": "random seed for the classification head, the row order and dropout",
     "level": "the flood level b of the method flooding",
+    "smoothing": "share of each label's probability that label-smoothing spreads over all classes",
     "probe_every": "read accordance every N steps (default: set by the size of the run)",
     "probe_batches": "number of batches that each reading of accordance uses",
     "patience": "number of readings for which accordance must stay above the threshold",
@@ -51,13 +64,15 @@ HELP = {
     "device": "the device to run on, such as cpu or cuda:1 (default: the GPU, if there is one)",
     "checkpoint_every": "save a checkpoint every N steps (default: about once a minute)",
     # Attacks
-    **dict.fromkeys(
-        ("attack", "attacks"),
-        "the attacks to run. The first three are the paper's; the last three are substitutes for "
-        "them that are easier to install",
-    ),
-    "examples": "number of examples to attack, per model and attack",
-    "column": "which text of a pair to edit: its column's name, 1 or 2 (default: 2)",
+    "attack": f"the attacks to run (default: {' '.join(DEFAULT_ATTACKS)}). {ATTACK_KINDS}",
+    "attacks": "the attacks to run",
+    "examples": f"number of examples to attack (default: {DEFAULT_EXAMPLES})",
+    "column": "which text of a pair to edit: its column's name, 1, 2 or both (default: 2)",
+    "max_changed": "let an attack change at most this share of a text's words, but always one "
+    "word (default: only the attack's own limits)",
+    "min_similarity": "count an edited text only if its cosine with the original under --encoder "
+    "is at least this (default: only the attack's own limits)",
+    "shuffle": "whether to attack a random sample of the rows, which is the default, or the first",
     "label_map": "match a label in the data to a class of the model, such as neg=LABEL_0",
     "query_budget": "give up on an example after the model has scored N texts (default: no limit)",
     "candidates": "number of replacements that the masked language model offers for each word "
@@ -66,6 +81,7 @@ HELP = {
     f"replacements (default: {AttackSettings.subword_limit})",
     "vectors": "the folder of the counter-fitted word vectors, usually named paragramcf",
     "use": "the folder of the Universal Sentence Encoder",
+    "use_version": "the version of that encoder to download if --use is not given (default: 3)",
     "nltk_data": "a folder with NLTK's stopwords, tagger and WordNet",
     "wordnet": "the folder of WordNet's database files",
     "masked_lm": f"the model that proposes replacement words (default: {ResourcePaths.masked_lm})",

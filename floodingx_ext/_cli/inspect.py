@@ -6,7 +6,7 @@ from pathlib import Path
 
 from floodingx_ext._cli import flags
 from floodingx_ext._cli.help import FILE_KINDS
-from floodingx_ext.data import check_several_classes, read_examples, shown
+from floodingx_ext.data import ReadOptions, check_several_classes, read_examples, shown
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    examples = read_examples(args.file, flags.read_options(args))
+    examples = read_examples(args.file, ReadOptions.of(flags.given(args)))
     check_several_classes(examples)
     if args.json:
         print(json.dumps(examples.describe(), indent=2))

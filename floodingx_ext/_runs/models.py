@@ -26,7 +26,8 @@ def model_inputs(
         return_attention_mask=True,
         return_token_type_ids=has_segments or None,  # some tokenizers leave them out unasked
     )
-    if "token_type_ids" not in inspect.signature(model.forward).parameters:
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # under peft
+    if "token_type_ids" not in inspect.signature(inner.forward).parameters:
         encoded.pop("token_type_ids", None)
     return {name: torch.tensor(ids, device=model.device) for name, ids in encoded.items()}
 

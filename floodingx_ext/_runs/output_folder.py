@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
-from floodingx_ext._utils import check_state
+from floodingx_ext._utils import __version__, check_state
 
 SETTINGS, RESULT = "settings.json", "result.json"
 _LOCK, _STAGING = ".lock", ".unfinished"
@@ -95,6 +95,10 @@ class OutputFolder:
             check_state(content, kind, 1, fields)
         return content
 
+    def read_json_lines(self, name: str) -> list[dict[str, Any]]:
+        with self.reading(name):
+            return list(map(json.loads, (self.path / name).read_bytes().split(b"\n")[:-1]))
+
     @contextlib.contextmanager
     def reading(self, name: str) -> Iterator[None]:
         try:
@@ -120,8 +124,5 @@ def without_nan(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def versions(*others: str) -> dict[str, str]:
-    found = {}
-    for package in ("floodingx_ext", "torch", "transformers", *others):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # run from a checkout
-            found[package] = importlib.metadata.version(package)
-    return found
+    packages = ("torch", "transformers", *others)
+    return {"floodingx_ext": __version__} | {p: importlib.metadata.version(p) for p in packages}

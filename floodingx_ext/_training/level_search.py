@@ -25,7 +25,7 @@ class Reading:
 class LevelResult:
     """``source`` says what the level rests on. Where it is None, so are the three numbers."""
 
-    source: Literal["accordance", "validation loss"] | None
+    source: Literal["accordance", "validation loss", "training loss"] | None
     level: float | None
     low: float | None
     high: float | None

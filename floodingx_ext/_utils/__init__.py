@@ -12,5 +12,5 @@ from floodingx_ext._utils.processes import (
     sum_numbers,
     sum_over_ranks,
 )
-from floodingx_ext._utils.state import check_state, header
+from floodingx_ext._utils.state import __version__, check_state, header
 from floodingx_ext._utils.warn import warn_caller

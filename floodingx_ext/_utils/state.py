@@ -1,7 +1,9 @@
-"""The header of everything that users store."""
+"""The release's version, and the header of everything that users store."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+__version__ = "0.1.0"
 
 
 def header(kind: str, version: int) -> dict[str, Any]:

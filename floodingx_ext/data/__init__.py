@@ -1,6 +1,7 @@
 """Reads labelled texts. Only the names in ``__all__`` are public."""
 
 from floodingx_ext.data._examples import Examples, check_several_classes, label_key, read_examples
+from floodingx_ext.data._memory import IN_MEMORY
 from floodingx_ext.data._named import DATASETS
 from floodingx_ext.data._names import key as column_key
 from floodingx_ext.data._separated import SEPARATORS

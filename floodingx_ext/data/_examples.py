@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import math
+import os
 import re
 import unicodedata
 from collections import Counter
@@ -13,6 +14,7 @@ from typing import Any
 
 from floodingx_ext.data._columns import choose_columns
 from floodingx_ext.data._files import read_table
+from floodingx_ext.data._memory import table_of
 from floodingx_ext.data._separated import check_no_row_swallowed
 from floodingx_ext.data._table import ReadOptions, Table, shown
 
@@ -98,9 +100,12 @@ def sorted_labels(labels: Iterable[str]) -> list[str]:
     )
 
 
-def read_examples(path: str | Path, options: ReadOptions = ReadOptions()) -> Examples:  # noqa: B008
-    """Read a CSV, TSV, JSON lines or Parquet file of labelled texts, as the commands do."""
-    return examples_of(read_table(Path(path), options), options)
+def read_examples(path: Any, options: ReadOptions = ReadOptions()) -> Examples:  # noqa: B008
+    """Read labelled texts as the commands do, from a path, a DataFrame or a ``Dataset``."""
+    if isinstance(path, Examples):
+        return path
+    is_file = isinstance(path, (str, os.PathLike))
+    return examples_of(read_table(Path(path), options) if is_file else table_of(path), options)
 
 
 def examples_of(table: Table, options: ReadOptions) -> Examples:

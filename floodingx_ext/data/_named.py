@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from floodingx_ext.data._examples import Examples, examples_of, read_examples
+from floodingx_ext.data._examples import Examples, examples_of, label_key, read_examples
 from floodingx_ext.data._files import JSON_SUFFIXES, PARQUET_SUFFIXES, read_text
+from floodingx_ext.data._memory import dataset_table
 from floodingx_ext.data._table import ReadOptions, Table, shown
 
 Split = Literal["train", "validation", "test"]
@@ -51,10 +52,7 @@ def from_hub(name: str, split: Split, options: ReadOptions) -> Examples | None:
             f"--dataset {name} could not be loaded from {named.hub[0]} on the Hugging Face hub: "
             f"{error}\nPass --data-dir with a folder of its files instead."
         ) from error
-    columns = dataset.to_dict()
-    rows = list(map(list, zip(*columns.values(), strict=True)))
-    source = f"{'/'.join(named.hub)} ({split})"
-    table = Table(source, list(columns), rows, range(1, len(rows) + 1), unit="row")
+    table = dataset_table(dataset, f"{'/'.join(named.hub)} ({split})")
     return conform(examples_of(table, options), name)
 
 
@@ -117,14 +115,14 @@ def conform(examples: Examples, name: str) -> Examples:
             )
         first = 1
     known = {str(number): label for number, label in enumerate(named.classes, first)}
-    known |= {label.casefold(): label for label in named.classes}
+    known |= {label_key(label): label for label in named.classes}
     known |= {label[:3]: label for label in named.classes if label in ("negative", "positive")}
     for row, label in enumerate(examples.labels):
-        if label.casefold() not in known:
+        if label_key(label) not in known:
             raise ValueError(
                 f"{examples.where(row)} has the label {shown(label)}, but those of {name} are "
                 f"{', '.join(named.classes)}, or their numbers from {first}."
             )
     return dataclasses.replace(
-        examples, labels=[known[label.casefold()] for label in examples.labels]
+        examples, labels=[known[label_key(label)] for label in examples.labels]
     )

@@ -1,8 +1,10 @@
 """The training and validation rows of a run."""
 
 import dataclasses
+import os
 import random
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +17,41 @@ from floodingx_ext.data._table import ReadOptions, shown
 class DataSource:
     dataset: str | None = None
     data_dir: Path | None = None
-    file: Path | None = None
-    validation_file: Path | None = None
+    file: Path | Examples | None = None
+    validation_file: Path | Examples | None = None
     options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
     validation_share: float | None = None
     rows: int | None = None
     validation_rows: int | None = None
     split_seed: int = 0
+    validates_on_test: bool = False  # a named data set without development rows keeps all its rows
+
+    @classmethod
+    def of(cls, data: Any, validation: Any, given: Mapping[str, Any]) -> "DataSource":
+        """Take from ``given`` the options that are fields of this class or of ReadOptions."""
+        options = ReadOptions.of(given)
+
+        def path_or_rows(source: Any) -> Path | Examples | None:
+            if isinstance(source, (str, os.PathLike)):
+                return Path(source)
+            return None if source is None else read_examples(source, options)
+
+        own = {f.name: given[f.name] for f in dataclasses.fields(cls) if f.name in given}
+        files: dict[str, Any] = {
+            "file": path_or_rows(data),
+            "validation_file": path_or_rows(validation),
+        }
+        return cls(**own | files, options=options)
+
+    @property
+    def name(self) -> str:
+        """A name for folders."""
+        return self.dataset or (self.file.stem if isinstance(self.file, Path) else "data")
 
     def as_json(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self).items()
-        return {k: str(v.resolve()) if isinstance(v, Path) else v for k, v in fields}
+        fields = {k: None if isinstance(v, Examples) else v for k, v in vars(self).items()}
+        fields["options"] = dataclasses.asdict(self.options)
+        return {k: str(v.resolve()) if isinstance(v, Path) else v for k, v in fields.items()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "DataSource":
@@ -41,6 +67,12 @@ class Splits:
     classes: list[str]
     source: DataSource = dataclasses.field(default_factory=DataSource)
 
+    def validated_on(self, count: int | None) -> "Splits":
+        """Return these splits with a sample of the validation rows."""
+        rows = sample(self.validation, count, self.source.split_seed, "--validation-rows")
+        source = dataclasses.replace(self.source, validation_rows=count)
+        return dataclasses.replace(self, validation=rows, source=source)
+
     def describe(self) -> dict[str, Any]:
         return {
             name: {**examples.describe(), "sha256": examples.fingerprint()}
@@ -55,6 +87,8 @@ def load_splits(source: DataSource) -> Splits:
     check_several_classes(train)
     classes = list(named.DATASETS[source.dataset].classes if source.dataset else train.counts())
     validation = _read_split(source, source.validation_file, "validation")
+    if validation is None and source.validates_on_test and source.dataset:
+        validation = evaluation_rows(source)
     if validation is None:
         train, validation = hold_out(train, source.validation_share or 0.1, source.split_seed)
     elif source.validation_share:
@@ -63,12 +97,8 @@ def load_splits(source: DataSource) -> Splits:
         )
     else:
         validation = _matched(validation, train)
-    return Splits(
-        sample(train, source.rows, source.split_seed, "--rows"),
-        sample(validation, source.validation_rows, source.split_seed, "--validation-rows"),
-        classes,
-        source,
-    )
+    train = sample(train, source.rows, source.split_seed, "--rows")
+    return Splits(train, validation, classes, source).validated_on(source.validation_rows)
 
 
 def evaluation_rows(source: DataSource) -> Examples:
@@ -82,7 +112,9 @@ def evaluation_rows(source: DataSource) -> Examples:
     return found
 
 
-def _read_split(source: DataSource, file: Path | None, split: named.Split) -> Examples | None:
+def _read_split(
+    source: DataSource, file: Path | Examples | None, split: named.Split
+) -> Examples | None:
     if source.data_dir and not source.dataset:
         raise ValueError("--data-dir needs --dataset. For a file of your own, pass --file.")
     if file is not None:

@@ -1,6 +1,7 @@
 """What every file format is read into, and how the user steers the reading."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Literal
 
 MAX_BYTES = 10**9
@@ -15,6 +16,14 @@ class ReadOptions:
     separator: str | None = None
     quoting: Literal["csv", "none"] | None = None
     header: bool | None = None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "ReadOptions":
+        """Take from ``given`` the options that are fields of this class."""
+        if len(text := tuple(given.get("text", ()))) > 2:
+            raise ValueError(f"--text names {len(text)} columns, but a row has one text or two.")
+        own = {f.name: given[f.name] for f in dataclasses.fields(cls) if f.name in given}
+        return dataclasses.replace(cls(**own), text=text)
 
 
 @dataclasses.dataclass

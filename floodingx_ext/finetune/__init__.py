@@ -4,24 +4,34 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from floodingx_ext._utils import install_advice
-from floodingx_ext.finetune._classifier import PRECISIONS
-from floodingx_ext.finetune._loop import train
-from floodingx_ext.finetune._plot import draw_search
-from floodingx_ext.finetune._run_folder import PLOT
+from floodingx_ext.finetune._functions import find_level, train
+from floodingx_ext.finetune._level import reversed_steps
+from floodingx_ext.finetune._loop import run_training
+from floodingx_ext.finetune._options import (
+    CHOICES,
+    LISTS,
+    PARSERS,
+    READING,
+    SAMPLING,
+    SWITCHES,
+    checked,
+    fields_in,
+)
+from floodingx_ext.finetune._result import TrainResult
+from floodingx_ext.finetune._run_folder import FIRST_RUN, StoredRun
 from floodingx_ext.finetune._settings import (
     METHOD_DEFAULTS,
-    RULES,
     SEARCH,
     TRAINING_METHODS,
+    TWO_RUNS,
     Settings,
-    make_settings,
     settings_for_each,
 )
 
 if TYPE_CHECKING:
     from floodingx_ext.finetune._trainer import FloodingTrainer
 
-__all__ = ["FloodingTrainer"]
+__all__ = ["FloodingTrainer", "TrainResult", "find_level", "train"]
 
 if importlib.util.find_spec("transformers") is None:
     raise ModuleNotFoundError(
@@ -32,6 +42,6 @@ if importlib.util.find_spec("transformers") is None:
 
 def __getattr__(name: str) -> Any:
     # Trainer takes seconds to import, which the command line can do without.
-    if name not in __all__:
+    if name != "FloodingTrainer":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}._trainer"), name)

@@ -17,10 +17,11 @@ from floodingx_ext._runs import (
     quiet_transformers,
     token_limit,
 )
-from floodingx_ext.data import Examples
+from floodingx_ext.data import Examples, label_key
 from floodingx_ext.finetune._settings import Settings
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_ROWS_PER_TOKENIZER_CALL = 1000
 
 
 class Classifier:
@@ -93,13 +94,19 @@ class Classifier:
         self.model.train(was_training)
         return sums[0].item(), sums[1].item()
 
+    def lengths(self, texts: Sequence[Sequence[str]], limit: int) -> list[int]:
+        """Return each row's number of tokens, up to ``limit``."""
+        lengths: list[int] = []
+        for start in range(0, len(texts), _ROWS_PER_TOKENIZER_CALL):
+            columns = zip(*texts[start : start + _ROWS_PER_TOKENIZER_CALL], strict=True)
+            encoded = self.tokenizer(*map(list, columns), truncation=True, max_length=limit)
+            lengths += map(len, encoded["input_ids"])
+        return lengths
+
     def truncated_share(self, examples: Examples) -> float:
         """Estimate the share of rows that are cut short, from about 500 of them."""
-        texts = examples.texts[:: len(examples) // 500 + 1]
-        encoded = self.tokenizer(
-            *map(list, zip(*texts, strict=True)), truncation=True, max_length=self.max_length + 1
-        )
-        return sum(len(ids) > self.max_length for ids in encoded["input_ids"]) / len(texts)
+        lengths = self.lengths(examples.texts[:: len(examples) // 500 + 1], self.max_length + 1)
+        return sum(length > self.max_length for length in lengths) / len(lengths)
 
 
 def load_classifier(settings: Settings, classes: list[str], device: torch.device) -> Classifier:
@@ -125,8 +132,8 @@ def load_classifier(settings: Settings, classes: list[str], device: torch.device
 
 def _in_head_order(classes: list[str], config: Any) -> list[str]:
     """Keep the order of a head that was already trained on these classes."""
-    ours = {label.casefold(): label for label in classes}
-    theirs = [str(label).casefold() for _, label in sorted(config.id2label.items())]
+    ours = {label_key(label): label for label in classes}
+    theirs = [label_key(str(label)) for _, label in sorted(config.id2label.items())]
     return [ours[label] for label in theirs] if sorted(theirs) == sorted(ours) else classes
 
 

@@ -1,7 +1,9 @@
 """The one training loop: steps, validation, the log, checkpoints and the saved model."""
 
 import contextlib
+import dataclasses
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -15,11 +17,13 @@ from floodingx_ext.data import Splits
 from floodingx_ext.finetune._classifier import load_classifier
 from floodingx_ext.finetune._job import Job
 from floodingx_ext.finetune._learner import Learner
-from floodingx_ext.finetune._methods import METHODS
+from floodingx_ext.finetune._level import choose_level
+from floodingx_ext.finetune._methods import METHODS, FirstRun, SecondRun
 from floodingx_ext.finetune._methods.plain import Event, Method
-from floodingx_ext.finetune._run_folder import RunFolder
+from floodingx_ext.finetune._plot import draw_search
+from floodingx_ext.finetune._run_folder import FIRST_RUN, PLOT, RunFolder, StoredRun
 from floodingx_ext.finetune._schedule import Schedule
-from floodingx_ext.finetune._settings import Settings
+from floodingx_ext.finetune._settings import SEARCH, Settings
 
 LOG_EVERY = 50
 _CHECKPOINT_SECONDS = 60
@@ -30,10 +34,12 @@ def make_job(settings: Settings, splits: Splits, team: Team) -> Job:
     schedule = Schedule(settings, len(splits.train))
     torch.manual_seed(schedule.seed("head"))
     classifier = load_classifier(settings, splits.classes, team.device)
+    if settings.group_by_length:
+        schedule.lengths = classifier.lengths(splits.train.texts, classifier.max_length)
     return Job(settings, splits, schedule, classifier, team)
 
 
-def train(
+def run_training(
     settings: Settings,
     splits: Splits,
     output: Path,
@@ -50,16 +56,48 @@ def train(
             return {**result, "was_finished": True}
         # Before the folder changes: a mistyped model must not cost the run that it was to replace.
         learner = Learner(make_job(settings, splits, team), method_type or METHODS[settings.method])
-        return _Loop(learner, folder, checkpoint_every).run()
+        checkpoint = team.from_rank_zero(folder.begin)
+        if isinstance(learner.method, SecondRun):
+            learner.method.adopt(*_first_run(learner.job, output, checkpoint_every))
+        try:
+            return _Loop(learner, folder, checkpoint, checkpoint_every).run()
+        except torch.OutOfMemoryError as error:
+            raise ValueError(
+                f"{team.device} ran out of memory. Set --micro-batch-size, or lower --max-length."
+            ) from error
+
+
+def _first_run(
+    job: Job, output: Path, checkpoint_every: int | None
+) -> tuple[dict[str, Any], float]:
+    """Return the level that the search gives, and the seconds that it took."""
+    settings, path = dataclasses.replace(job.settings, method=SEARCH), output / FIRST_RUN
+    options: dict[str, Any] = {"checkpoint_every": checkpoint_every, "method_type": FirstRun}
+    result = run_training(settings, job.splits, path, job.team, **options)
+
+    def conclude() -> dict[str, Any]:
+        classes = len(job.splits.classes)
+        search = choose_level(StoredRun(path).events(), settings.rule, settings.patience, classes)
+        draw_search(result["readings"], search | {"threshold": job.threshold}, output / PLOT)
+        print(f"Flooding at {search['level']:.3g}. {search['explanation']}", file=sys.stderr)
+        return search
+
+    return job.team.from_rank_zero(conclude), result["train_seconds"]
 
 
 class _Loop:
-    def __init__(self, learner: Learner, folder: RunFolder, checkpoint_every: int | None):
+    def __init__(
+        self,
+        learner: Learner,
+        folder: RunFolder,
+        checkpoint: dict[str, Any] | None,
+        checkpoint_every: int | None,
+    ):
         self._learner, self._job, self._folder = learner, learner.job, folder
         self._checkpoint_every = checkpoint_every
         self._next_checkpoint = time.monotonic() + _CHECKPOINT_SECONDS
         self._seconds = 0.0  # in steps, probes included
-        if (checkpoint := self._job.team.from_rank_zero(folder.begin)) is not None:
+        if checkpoint is not None:
             learner.load_state_dict(checkpoint["learner"])
             self._seconds = checkpoint["seconds"]
         self._progress = Progress(
@@ -72,7 +110,7 @@ class _Loop:
         with contextlib.closing(self._progress), _stop_requests() as stop:
             while True:
                 self._step()
-                if learner.steps_done == job.schedule.steps:
+                if learner.steps_done == job.schedule.steps or learner.method.is_done():
                     break
                 if self._is_epoch_end() and not learner.method.validates_itself:
                     self._record({"event": "validation", **job.validate()})
@@ -82,20 +120,21 @@ class _Loop:
                 if must_stop:
                     job.team.total(0)  # torchrun ends rank 0 as soon as another process exits
                     self._progress.say(
-                        f"Stopped after step {learner.steps_done}. The same command resumes"
-                        f"{', without --overwrite' if self._folder.overwrite else ''}."
+                        f"Stopped after step {learner.steps_done}. The same command resumes, "
+                        "without --overwrite."
                     )
                     raise KeyboardInterrupt
             scores = job.validate()
             self._record({"event": "validation", **scores})
+        outcome = learner.method.outcome()
         result = {
             "steps": learner.steps_done,
-            "train_seconds": round(self._seconds, 3),
+            "train_seconds": round(self._seconds + outcome.get("search_seconds", 0), 3),
             "device": job.team.device.type,
             "processes": job.team.size,
             "max_length": job.classifier.max_length,
             **scores,
-            **learner.method.outcome(),
+            **outcome,
         }
         return job.team.from_rank_zero(lambda: self._folder.finish(self._save_model, result))
 
@@ -152,6 +191,8 @@ class _Loop:
         self._next_checkpoint = now + pause
 
     def _save_model(self, path: Path) -> None:
+        if not self._learner.method.keeps_model:
+            return
         classifier = self._job.classifier
         classifier.model.save_pretrained(path)
         classifier.tokenizer.model_max_length = classifier.max_length

@@ -13,9 +13,44 @@ from floodingx_ext.data import Splits
 from floodingx_ext.finetune._settings import Settings
 
 LOG, CHECKPOINT, PLOT = "log.jsonl", "checkpoint.pt", "search.png"
+FIRST_RUN = "search"  # the folder, inside a run's own, of the first of two runs
+
+_SETTINGS_OF_OLDER_RUNS = {"group_by_length": False}
 
 
-class RunFolder(OutputFolder):
+class StoredRun(OutputFolder):
+    """Reads what a run has written."""
+
+    def description(self) -> dict[str, Any]:
+        stored = self.read_json(SETTINGS, "RunSettings", ["settings", "data", "source"])
+        return stored | {"settings": _SETTINGS_OF_OLDER_RUNS | stored["settings"]}
+
+    def result(self) -> dict[str, Any]:
+        return self.read_json(RESULT, "RunResult", ["files"])
+
+    def events(self) -> list[dict[str, Any]]:
+        return self.read_json_lines(LOG)
+
+    def is_run(self) -> bool:
+        try:
+            return bool(self.description())
+        except (OSError, ValueError):
+            return (self.path / LOG).is_file()  # a damaged run, which reading will name
+
+    def is_finished(self) -> bool:
+        return (self.path / RESULT).is_file()
+
+    def discard(self) -> None:
+        """Remove a run's own files, and none that the user has put beside them."""
+        names = [CHECKPOINT, RESULT, PLOT]
+        with contextlib.suppress(ValueError, FileNotFoundError):
+            names += self.result()["files"]
+        for name in names:
+            if (path := self.path / Path(name).name).is_file():
+                path.unlink()
+
+
+class RunFolder(StoredRun):
     def __init__(self, path: Path, settings: Settings, splits: Splits, overwrite: bool):
         super().__init__(path)
         self.overwrite = overwrite
@@ -33,7 +68,7 @@ class RunFolder(OutputFolder):
         """Refuse the folder of another run. Return the result if this one is complete."""
         if not (self.path / SETTINGS).exists():
             return None
-        stored = self.read_json(SETTINGS, "RunSettings", ["settings", "data"])
+        stored = self.description()
         if self.overwrite:
             return None
         other_rows = [
@@ -42,15 +77,19 @@ class RunFolder(OutputFolder):
             if theirs["sha256"] != self._description["data"][split]["sha256"]
         ]
         self.refuse_other_run(stored["settings"], self._description["settings"], other_rows)
-        if not (self.path / RESULT).exists():
+        if not self.is_finished():
             return None
         (self.path / CHECKPOINT).unlink(missing_ok=True)
-        return self.read_json(RESULT, "RunResult", ["files"])
+        return self.result()
 
     def begin(self) -> dict[str, Any] | None:
         """Return the checkpoint to resume from, if there is one, with the log cut back to it."""
         if self.overwrite:
-            self._discard()
+            self.discard()
+            if (first := StoredRun(self.path / FIRST_RUN)).is_run():
+                first.discard()
+                for name in (LOG, SETTINGS):
+                    (first.path / name).unlink(missing_ok=True)
         if not (self.path / CHECKPOINT).exists():
             self.write_json(SETTINGS, self._description)
             (self.path / LOG).write_bytes(b"")
@@ -62,15 +101,6 @@ class RunFolder(OutputFolder):
         with (self.path / LOG).open("ab") as log:
             log.truncate(min(checkpoint["log_bytes"], log.tell()))
         return checkpoint
-
-    def _discard(self) -> None:
-        """Remove a run's own files, and none that the user has put beside them."""
-        names = [CHECKPOINT, RESULT, PLOT]
-        with contextlib.suppress(ValueError, FileNotFoundError):
-            names += self.read_json(RESULT, "RunResult", ["files"])["files"]
-        for name in names:
-            if (path := self.path / Path(name).name).is_file():
-                path.unlink()
 
     def log(self, event: dict[str, Any]) -> None:
         self.append_json(LOG, event)

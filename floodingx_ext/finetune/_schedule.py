@@ -2,10 +2,13 @@
 
 import math
 import random
+from collections.abc import Sequence
 
 import torch
 
 from floodingx_ext.finetune._settings import Settings
+
+_BATCHES_PER_WINDOW = 50  # sorting a whole epoch would give the same batches in every epoch
 
 
 class Schedule:
@@ -20,7 +23,8 @@ class Schedule:
         self.warmup_was_cut = self.warmup_steps > self.steps  # the rate would never be reached
         if self.warmup_was_cut:
             self.warmup_steps = self.steps // 10
-        self._epoch, self._order = -1, list[int]()
+        self.lengths: Sequence[int] | None = None  # if set, batches hold rows of like length
+        self._epoch, self._batches = -1, list[list[int]]()
 
     def seed(self, *purpose: object) -> int:
         return random.Random(repr((self._settings.seed, *purpose))).getrandbits(63)
@@ -29,13 +33,29 @@ class Schedule:
         """Return the whole batch of ``step``, counted from 0."""
         epoch, index = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
-            generator = torch.Generator().manual_seed(self.seed("epoch", epoch))
-            self._epoch = epoch
-            self._order = torch.randperm(self._rows, generator=generator).tolist()
+            self._epoch, self._batches = epoch, self._batches_of(epoch)
+        return self._batches[index]
+
+    def _batches_of(self, epoch: int) -> list[list[int]]:
+        generator = torch.Generator().manual_seed(self.seed("epoch", epoch))
+        order = torch.randperm(self._rows, generator=generator).tolist()
         size = self._settings.batch_size
-        return self._order[index * size : (index + 1) * size]
+        if self.lengths is None:
+            return _cut(order, size)
+        whole = self._rows - self._rows % size  # the short batch stays a random one, and the last
+        batches = [
+            batch
+            for window in _cut(order[:whole], size * _BATCHES_PER_WINDOW)
+            for batch in _cut(sorted(window, key=self.lengths.__getitem__), size)
+        ]
+        shuffled = torch.randperm(len(batches), generator=generator).tolist()
+        return [batches[index] for index in shuffled] + _cut(order[whole:], size)
 
     def learning_rate(self, step: int) -> float:
         if step < self.warmup_steps:
             return self._settings.learning_rate * step / self.warmup_steps
         return self._settings.learning_rate * (self.steps - step) / (self.steps - self.warmup_steps)
+
+
+def _cut(rows: list[int], size: int) -> list[list[int]]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]

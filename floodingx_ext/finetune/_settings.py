@@ -6,6 +6,7 @@ from typing import Any
 from floodingx_ext._runs import flag
 
 SEARCH = "find-level"  # not a method to train with: plain training that takes readings
+TWO_RUNS = "flooding-x-two-runs"  # a search, and then flooding at its level from the first step
 
 # Where accordance must rise past, as a share of its value before any learning, -1 / (classes - 1).
 RULES = {"zero": 0.0, "three-quarters": 0.25}
@@ -20,6 +21,8 @@ METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
     "plain": _SHARED,
     "flooding": _SHARED | {"level": None},
     "flooding-x": _SHARED | _PROBING,
+    TWO_RUNS: _SHARED | _PROBING,
+    "label-smoothing": _SHARED | {"smoothing": 0.1},
     "pgd": _SHARED | _ASCENT | {"epochs": 6, "warmup": "500", "weight_decay": 1e-6},
     "freelb": _SHARED | _ASCENT | {"adv_steps": 5},
     "tavat": _SHARED | _ASCENT | _SHORT | {"adv_init": 0.2, "adv_bound": 0.5, "weight_decay": 1e-6},
@@ -41,12 +44,14 @@ class Settings:
     learning_rate: float = 2e-5
     precision: str = "fp32"
     micro_batch_size: int | None = None
+    group_by_length: bool = False
     batch_size: int  # over all processes
     epochs: int
     warmup: str  # steps, or a share of the run such as "10%"
     weight_decay: float
     clip: float  # 0 for none
     level: float | None = None
+    smoothing: float = 0.0
     probe_every: int | None = None
     probe_batches: int = 0
     patience: int = 0
@@ -92,7 +97,7 @@ def settings_for_each(methods: list[str], given: dict[str, Any]) -> list[Setting
                 f"{', '.join(user for user in users[name] if user != SEARCH)}."
             )
     if "flooding" in methods and "level" not in given:
-        raise ValueError("flooding needs --level. Get one from find-level, or use flooding-x.")
+        raise ValueError(f"flooding needs --level. Get one from find-level, or use {TWO_RUNS}.")
     return [
         Settings(
             method=method,

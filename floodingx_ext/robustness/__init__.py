@@ -1,17 +1,16 @@
-"""Attacks on text classifiers, and tables of the results. Needs the extra ``[attack]``."""
+"""Attacks on text classifiers, and verdicts on them. Needs the extra ``[attack]``."""
 
-from floodingx_ext.robustness._attack import run_attacks
-from floodingx_ext.robustness._attacks import ATTACKS, AttackSettings, ResourcePaths
-from floodingx_ext.robustness._table import (
-    CSV,
-    GAINS,
-    LATEX,
-    MARKDOWN,
-    PAPER_DATASETS,
-    PAPER_METHODS,
-    PRESETS,
-    TWO_RUNS,
-    DataPlan,
-    Grid,
+from floodingx_ext.robustness._attack import AttackResult, attack
+from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
+from floodingx_ext.robustness._options import (
+    ATTACK_CHOICES,
+    DEFAULT_ATTACKS,
+    DEFAULT_EXAMPLES,
+    LIMITS,
+    RESOURCES,
+    require_textattack,
 )
-from floodingx_ext.robustness._targets import Targets, make_targets, validation_rows_of_run
+from floodingx_ext.robustness._table import CSV, GAINS, LATEX, MARKDOWN, PRESETS, make_table
+from floodingx_ext.robustness._verdict import Comparison, Verdict, compare
+
+__all__ = ["AttackResult", "Comparison", "Verdict", "attack", "compare"]

@@ -1,6 +1,5 @@
 """An attack's files. Each example is a line of its own, so a kill loses one example at most."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,8 @@ from floodingx_ext._utils import header
 from floodingx_ext.robustness import _report
 
 RECORDS, SPREADSHEET, PAGE = "examples.jsonl", "examples.csv", "report.html"
+
+_SETTINGS_OF_OLDER_ATTACKS = {"max_changed": None, "min_similarity": None, "shuffle": True}
 
 
 class AttackFolder(OutputFolder):
@@ -37,11 +38,11 @@ class AttackFolder(OutputFolder):
         return self.records()
 
     def description(self) -> dict[str, Any]:
-        return self.read_json(SETTINGS, "AttackSettings", ["settings", "sha256"])
+        stored = self.read_json(SETTINGS, "AttackSettings", ["settings", "sha256"])
+        return stored | {"settings": _SETTINGS_OF_OLDER_ATTACKS | stored["settings"]}
 
     def records(self) -> list[dict[str, Any]]:
-        with self.reading(RECORDS):
-            return list(map(json.loads, (self.path / RECORDS).read_bytes().split(b"\n")[:-1]))
+        return self.read_json_lines(RECORDS)
 
     def result(self) -> dict[str, Any]:
         return self.read_json(RESULT, "AttackResult", ["examples"])

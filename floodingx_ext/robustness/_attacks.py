@@ -10,6 +10,7 @@ class AttackKind:
     title: str
     needs: tuple[str, ...]  # fields of ResourcePaths
     stands_in_for: str | None = None
+    twin_of: str | None = None  # the same attack, but guided by probabilities
 
 
 ATTACKS = {
@@ -21,6 +22,13 @@ ATTACKS = {
     "char-edit": AttackKind("Char-Edit", ("wordnet", "encoder"), "textbugger"),
 }
 SUBSTITUTES = {kind.stands_in_for: name for name, kind in ATTACKS.items() if kind.stands_in_for}
+USUAL_ATTACKS = tuple(ATTACKS)
+MARGIN_TWINS = {name: f"{name}-margin" for name in USUAL_ATTACKS}
+ATTACKS |= {
+    twin: dataclasses.replace(ATTACKS[name], title=f"{ATTACKS[name].title} by margin", twin_of=name)
+    for name, twin in MARGIN_TWINS.items()
+}
+USE_VERSIONS = (3, 4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +37,7 @@ class ResourcePaths:
 
     vectors: Path | None = None
     use: Path | None = None
+    use_version: int = 3
     wordnet: Path | None = None
     nltk_data: Path | None = None
     masked_lm: str = "google-bert/bert-base-uncased"
@@ -42,11 +51,20 @@ class AttackSettings:
     query_budget: int | None = None
     candidates: int = 8  # of the masked language model
     subword_limit: int = 1000
+    max_changed: float | None = None  # a share of the words
+    min_similarity: float | None = None
+    shuffle: bool = True
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ATTACKS[self.attack].needs + (("encoder",) if self.min_similarity else ())
 
     def applicable(self, paths: ResourcePaths) -> dict[str, Any]:
         """Return all that decides the outcomes, under the names of its flags."""
-        needs = ATTACKS[self.attack].needs
         settings = dataclasses.asdict(self)
-        if "masked_lm" not in needs:
+        if "masked_lm" not in self.needs:
             del settings["candidates"], settings["subword_limit"]
-        return settings | {name: str(getattr(paths, name) or "default") for name in needs}
+        settings |= {name: str(getattr(paths, name) or "default") for name in self.needs}
+        if settings.get("use") == "default" and paths.use_version != ResourcePaths.use_version:
+            settings["use"] = f"version {paths.use_version}"
+        return settings

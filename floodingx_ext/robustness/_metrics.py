@@ -17,6 +17,7 @@ OUTCOMES = ("succeeded", "failed", "exhausted", "skipped")
 RIGHT_AFTER = ("failed", "exhausted")  # as in TextAttack, an exhausted budget counts as surviving
 RIGHT_BEFORE = ("succeeded", *RIGHT_AFTER)
 _Z_95 = statistics.NormalDist().inv_cdf(0.975)
+_Z_80_POWER = statistics.NormalDist().inv_cdf(0.8)
 
 Estimate = dict[str, float | None]  # value, low, high
 
@@ -78,6 +79,22 @@ def paired_difference(by_seed: Sequence[Sequence[int]]) -> dict[str, float]:
     value = 100 * sum(map(sum, by_seed)) / sum(map(len, by_seed))
     low, high = max(centre - reach, -1), min(centre + reach, 1)
     return {"value": value, "low": 100 * low, "high": 100 * high}
+
+
+def examples_to_settle(by_seed: Sequence[Sequence[int]], least_gain: float) -> int:
+    """Return how many examples in all would show the observed difference four times in five."""
+    by_example = list(map(statistics.fmean, zip(*by_seed, strict=True)))
+    gain = max(abs(statistics.fmean(by_example)), least_gain)
+    spread = statistics.pstdev([*by_example, -1, 1])
+    return math.ceil(((_Z_95 + _Z_80_POWER) * spread / gain) ** 2)
+
+
+def calibration_error(confidence: Sequence[float], right: Sequence[bool]) -> float:
+    """Return the expected calibration error, over ten equal bins of confidence."""
+    gaps: dict[int, float] = defaultdict(float)
+    for share, is_right in zip(confidence, right, strict=True):
+        gaps[min(int(10 * share), 9)] += share - is_right
+    return sum(map(abs, gaps.values())) / len(right)
 
 
 def formatted(estimate: Estimate) -> str:

@@ -1,17 +1,30 @@
 """The rows to attack, and which text of a pair."""
 
 import dataclasses
+import random
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from floodingx_ext._runs import SETTINGS, OutputFolder
-from floodingx_ext.data import DATASETS, DataSource, Examples, column_key, load_splits, shown
+from floodingx_ext.data import (
+    DATASETS,
+    IN_MEMORY,
+    DataSource,
+    Examples,
+    column_key,
+    evaluation_rows,
+    load_splits,
+    shown,
+)
+from floodingx_ext.finetune import StoredRun, TrainResult
+
+BOTH = "both"
 
 
 @dataclasses.dataclass(frozen=True)
 class Targets:
     examples: Examples
-    column: int
+    column: int | None  # None for both texts of a pair
     label_map: Mapping[str, str]
     usual_order: Sequence[str]  # of a named data set's classes, for a model that has no names
 
@@ -19,7 +32,21 @@ class Targets:
     def column_name(self) -> str:
         is_joined = len(self.examples.text_columns) > len(self.examples.texts[0])
         columns = self.examples.text_columns
-        return " + ".join(columns) if is_joined else columns[self.column]
+        return " + ".join(columns) if is_joined or self.column is None else columns[self.column]
+
+    def order(self, seed: int, shuffle: bool) -> list[int]:
+        """Return all rows in the order of attack, so that a larger count extends the sample."""
+        order = list(range(len(self.examples)))
+        if shuffle:
+            random.Random(seed).shuffle(order)
+        return order
+
+    def edited_texts(self, row: int, record: Mapping[str, Any]) -> tuple[str, ...]:
+        """Return the whole row as an attack's record left it."""
+        if self.column is None:
+            return tuple(record["adversarial_texts"])
+        texts = self.examples.texts[row]
+        return (*texts[: self.column], record["adversarial"], *texts[self.column + 1 :])
 
 
 def make_targets(
@@ -30,7 +57,8 @@ def make_targets(
 ) -> Targets:
     """The default column is the last: the hypothesis, or the answer to a question."""
     columns = examples.text_columns[: len(examples.texts[0])]
-    choices = {str(index + 1): index for index in range(len(columns))}
+    choices: dict[str, int | None] = {str(index + 1): index for index in range(len(columns))}
+    choices[BOTH] = None if len(columns) == 2 else 0
     choices |= {
         column_key(name): index for index, name in enumerate(columns) if not name.isdecimal()
     }
@@ -43,18 +71,35 @@ def make_targets(
     return Targets(examples, index, label_map or {}, DATASETS[dataset].classes if dataset else ())
 
 
-def validation_rows_of_run(run: Path) -> Examples:
+def targets_for(model: Any, data: Any, given: Mapping[str, Any]) -> Targets:
+    """Return the rows of ``data`` or of a named data set, or else those that training held out."""
+    if data is not None or given.keys() & {"dataset", "data_dir"}:
+        examples = evaluation_rows(DataSource.of(data, None, given))
+    elif isinstance(model, TrainResult):
+        examples = model.validation
+    elif isinstance(model, (str, Path)):
+        examples = _validation_rows_of_run(Path(model))
+    else:
+        raise ValueError("A model in memory needs data to be attacked on. Pass data or dataset.")
+    return make_targets(examples, given.get("dataset"), given.get("column"), given.get("label_map"))
+
+
+def _validation_rows_of_run(run: Path) -> Examples:
     """Read again the rows that a run of ``train`` held out."""
     if not run.exists():
         raise ValueError(
             f"There is no folder {run}. For a model on the hub, pass --file or --dataset."
         )
-    if not (run / SETTINGS).is_file():
+    if not StoredRun(run).is_run():
         raise ValueError(
             f"{run} is not a folder from floodingx train, so pass --file or --dataset."
         )
-    stored = OutputFolder(run).read_json(SETTINGS, "RunSettings", ["source", "data"])
+    stored = StoredRun(run).description()
     advice = "Pass --file with rows that the model was not trained on."
+    if stored["data"]["validation"]["source"] in IN_MEMORY:
+        raise ValueError(
+            f"{run} was validated on rows in memory, which it does not store. {advice}"
+        )
     try:
         examples = load_splits(DataSource.from_json(stored["source"])).validation
     except ValueError as error:

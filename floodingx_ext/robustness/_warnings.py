@@ -15,7 +15,8 @@ def warnings_on(truth: Sequence[int], answers: Sequence[int], classes: Sequence[
     confusion = torch.zeros(len(classes), len(classes), dtype=torch.int64)
     for label, answer in zip(truth, answers, strict=True):
         confusion[label, answer] += 1
-    return list(filter(None, [_flipped_labels(confusion), _one_answer(confusion, classes)]))
+    found = list(filter(None, [_flipped_labels(confusion), _one_answer(confusion, classes)]))
+    return found or list(filter(None, [_no_better_than_guessing(confusion, classes)]))
 
 
 def _flipped_labels(confusion: Tensor) -> str | None:
@@ -41,4 +42,18 @@ def _one_answer(confusion: Tensor, classes: Sequence[str]) -> str | None:
     return (
         f"The model answers {classes[favourite]!r} on {answered} of {rows} rows, of which "
         f"{labelled} have that label. Its accuracy under attack reflects that, not robustness."
+    )
+
+
+def _no_better_than_guessing(confusion: Tensor, classes: Sequence[str]) -> str | None:
+    rows, right = int(confusion.sum()), int(confusion.trace())
+    commonest = int(confusion.sum(1).argmax())
+    guessed = int(confusion[commonest].sum())
+    if guessed == rows or (right > guessed and rows - guessed < _FEWEST_OTHER_ROWS):
+        return None  # the rows cannot tell
+    if binomtest(right, rows, guessed / rows, alternative="greater").pvalue <= 0.05:
+        return None
+    return (
+        f"The model is not clearly better than the commonest answer: it gets {right} of {rows} "
+        f"rows right, and always answering {classes[commonest]!r} gets {guessed}."
     )

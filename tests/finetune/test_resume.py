@@ -15,10 +15,12 @@ from filelock import FileLock
 
 from floodingx_ext.__main__ import main
 from floodingx_ext.finetune._learner import Learner
-from floodingx_ext.finetune._settings import SEARCH, TRAINING_METHODS
+from floodingx_ext.finetune._settings import SEARCH, TRAINING_METHODS, TWO_RUNS
 from tests.finetune.helpers import assert_same_run, log_of, result_of, weights, write_rows
 from tests.reference import ROOT
 from tests.training.test_processes import launch
+
+ONE_RUN = [method for method in (*TRAINING_METHODS, SEARCH) if method != TWO_RUNS]
 
 
 def command(model, folder, method, *flags):
@@ -65,7 +67,7 @@ def die():
 
 @pytest.mark.parametrize(
     ("method", "precision"),
-    [*((method, "fp32") for method in [*TRAINING_METHODS, SEARCH]), ("freelb", "fp16")],
+    [*((method, "fp32") for method in ONE_RUN), ("freelb", "fp16")],
 )
 def test_a_broken_run_ends_as_an_unbroken_one(run, floodingx, tmp_path, method, precision):
     flags = (f"--precision={precision}", "--checkpoint-every=4")

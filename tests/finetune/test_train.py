@@ -246,7 +246,7 @@ def test_bad_flags_are_named(floodingx, quick, flags, message):
     assert message in floodingx("train", *quick, *flags.split(), fails=True)
 
 
-@pytest.mark.parametrize("command", ["train", "find-level", "inspect", "info"])
+@pytest.mark.parametrize("command", ["train", "find-level", "compare", "inspect", "info"])
 def test_help(floodingx, command):
     assert f"usage: floodingx {command}" in floodingx(command, "--help")
 

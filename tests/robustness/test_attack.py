@@ -46,7 +46,9 @@ def test_every_success_fools_the_model_and_substitutes_go_by_their_own_names(
             assert answer == record["answer"]
             assert (answer == record["label"]) == (record["outcome"] == "failed")
         page = (tmp_path / "out" / name / "report.html").read_text()
-        assert [k.title for k in ATTACKS.values() if k.title in printed + page] == [kind.title]
+        named = [n for n, k in ATTACKS.items() if f"{k.title} on " in printed + page]
+        assert named == [name]
+        assert ("is a substitute" in page) == bool(kind.stands_in_for)
         stored = json.loads((tmp_path / "out" / name / "settings.json").read_text())
         assert stored["versions"]["textattack"] == "0.3.11"
 

@@ -52,7 +52,9 @@ def test_the_papers_attacks_give_what_stock_textattack_gives(
     texts, labels = zip(*ROWS, strict=True)
     examples = Examples("rows", list(zip(texts)), labels, range(len(ROWS)), "row", ["t"], "l", [])
     victim, settings = Victim(str(trained), CPU), AttackSettings(name, query_budget=budget)
-    campaign = Campaign(victim, make_targets(examples), settings, Resources([name], paths, CPU))
+    campaign = Campaign(
+        victim, make_targets(examples), settings, Resources([AttackSettings(name)], paths, CPU)
+    )
     summary = campaign.run(len(ROWS), tmp_path / "out")
 
     monkeypatch.chdir(resource_folder)  # where "bert-base-uncased" is the stand-in
@@ -62,7 +64,7 @@ def test_the_papers_attacks_give_what_stock_textattack_gives(
     wrapper = textattack.models.wrappers.HuggingFaceModelWrapper(victim.model, victim.tokenizer)
     stock = RECIPES[name].build(wrapper)
     stock.goal_function.query_budget = budget or float("inf")
-    results = [attack_text(stock, text, victim.classes.index(c), seed=0) for text, c in ROWS]
+    results = [attack_text(stock, (text,), victim.classes.index(c), seed=0) for text, c in ROWS]
 
     for record in AttackFolder(tmp_path / "out").records():
         result = results[record["row"]]
@@ -97,7 +99,7 @@ def test_when_every_example_is_skipped():
 
 
 def test_the_subword_search_is_bounded(paths, monkeypatch):
-    language_model = Resources(["mlm-swap"], paths, CPU)["masked_lm"]
+    language_model = Resources([AttackSettings("mlm-swap")], paths, CPU)["masked_lm"]
     text = textattack.shared.AttackedText("good" + "ly" * 12)  # 8^13 combinations
     assert 0 < len(parts.MaskedWordSwap(language_model, 8, 1000)(text)) <= 8
     tried = itertools.count()
@@ -113,7 +115,7 @@ def test_wordnet_from_a_folder_and_from_nltks_zip(paths, tmp_path, monkeypatch):
             archive.write(path, f"wordnet/{path.name}")
     monkeypatch.setattr(nltk.data, "path", [])
     for where in (paths, ResourcePaths(nltk_data=tmp_path, encoder=paths.encoder)):
-        wordnet = Resources(["wordnet-swap"], where, CPU)["wordnet"]
+        wordnet = Resources([AttackSettings("wordnet-swap")], where, CPU)["wordnet"]
         assert wordnet.synonyms("Films") == ["film", "plot", "shoot"]
         assert wordnet.synonyms("fine") == ["good", "poor", "dull"]
         assert wordnet.synonyms("threw") == ["cast", "throw"]
@@ -130,7 +132,9 @@ def test_wordnet_from_a_folder_and_from_nltks_zip(paths, tmp_path, monkeypatch):
 )
 def test_substitutes_keep_the_recipes_limits(name, threshold, window, trained, paths):
     attack = build_attack(
-        AttackSettings(name), Victim(str(trained), CPU), Resources([name], paths, CPU)
+        AttackSettings(name),
+        Victim(str(trained), CPU),
+        Resources([AttackSettings(name)], paths, CPU),
     )
     (similarity,) = [c for c in attack.constraints if isinstance(c, parts.Similarity)]
     assert (similarity.threshold, similarity.window_size) == (threshold, window)
@@ -141,6 +145,8 @@ def test_substitutes_keep_the_recipes_limits(name, threshold, window, trained, p
 
 
 def test_a_sentences_vector_does_not_depend_on_its_batch(paths):
-    alone, padded = (Resources(["char-edit"], paths, CPU)["encoder"] for _ in range(2))
+    alone, padded = (
+        Resources([AttackSettings("char-edit")], paths, CPU)["encoder"] for _ in range(2)
+    )
     vectors = padded(["good film", "the plot was very very dull", "good film"])
     torch.testing.assert_close(vectors[[0, 2]], alone(["good film"]).expand(2, -1))

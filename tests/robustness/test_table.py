@@ -1,17 +1,17 @@
 """The ``table`` command."""
 
-import argparse
 import csv
 import itertools
+import json
 import math
 import re
 
 import pytest
 from scipy import stats
 
-from floodingx_ext._cli import table as command
 from floodingx_ext.robustness import _as_text
 from floodingx_ext.robustness._metrics import paired_difference
+from floodingx_ext.robustness._table.plan import table_plans
 from floodingx_ext.robustness._textattack.campaign import Campaign
 from tests.finetune.helpers import make_rows, result_of, write_rows
 from tests.finetune.test_resume import Killed, at_call, die
@@ -109,13 +109,51 @@ def test_two_runs_flood_at_the_searchs_level_and_count_both_times(table, tmp_pat
     flags = "--epochs 24 --learning-rate 0.01 --probe-batches 4 --rule three-quarters"
     printed = table(f"--datasets sst2 --methods flooding-x-two-runs --attacks mlm-swap {flags}")
     run = tmp_path / "out/sst2/flooding-x-two-runs-seed42"
-    search, model = result_of(run / "search"), result_of(run / "model")
+    search, model = result_of(run / "model/search"), result_of(run / "model")
     assert model["flood_level"] == search["search"]["level"] > 0
     assert f"flooded at {model['flood_level']:.3g}, from accordance" in printed
     (row,) = csv_rows(tmp_path / "out")
-    assert float(row["train_seconds"]) == pytest.approx(
-        search["train_seconds"] + model["train_seconds"]
-    )
+    assert float(row["train_seconds"]) > model["search_seconds"] == search["train_seconds"]
+
+
+def test_two_runs_that_an_earlier_release_began_are_resumed_as_they_were(
+    table, floodingx, small_model, tmp_path
+):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/table.json").write_text('{"kind": "floodingx_ext.Table", "format": 1}')
+    run = tmp_path / "out/sst2/flooding-x-two-runs-seed42"
+    flags = "--epochs 24 --learning-rate 0.01 --probe-batches 4 --rule three-quarters"
+    sizes = "--dataset sst2 --data-dir data --rows 16 --validation-rows 8 --max-length 32"
+    own = [f"--model={small_model}", f"--output={run / 'search'}", "--batch-size=16"]
+    floodingx("find-level", *flags.split(), *sizes.split(), *own)
+    search = result_of(run / "search")
+    table(f"--datasets sst2 --methods flooding-x-two-runs --attacks mlm-swap {flags}")
+    model, (row,) = result_of(run / "model"), csv_rows(tmp_path / "out")
+    assert model["flood_level"] == search["search"]["level"] == float(row["flood_level"])
+    assert not (run / "model/search").exists()
+    seconds = search["train_seconds"] + model["train_seconds"]
+    assert float(row["train_seconds"]) == pytest.approx(seconds)
+
+
+def test_seeds_with_other_settings_or_with_flaws_are_not_pooled(table, tmp_path):
+    base = "--datasets sst2 --attacks wordnet-swap --learning-rate 0.01 --epochs 24"
+    table(f"{base} --methods plain flooding --level 0.3 --seeds 1 2 3")
+    table(f"{base} --methods plain --seeds 4 --weight-decay 0.5")
+    table(f"{base} --methods flooding --level 0.3 --seeds 4")
+    log = tmp_path / "out/sst2/flooding-seed2/model/log.jsonl"
+    log.write_text(re.sub(r'"reversed_share": [\d.]+', '"reversed_share": 0', log.read_text()))
+    table(f"{base} --methods plain --seeds 1")
+    assert [row["Method"] for row in markdown_rows(tmp_path / "out")] == [
+        "Plain (seeds 1, 2, 3)",
+        "Plain (seed 4)",
+        "Flooding (seeds 1, 3, 4)",
+        "Flooding (seed 2)",
+    ]
+    sound, void = markdown_rows(tmp_path / "out", "gains.md")
+    assert sound["Clean%"].endswith("/2")  # seed 4 has no equal plain run
+    assert void["Method"] == "Flooding (seed 2), void"
+    notes = (tmp_path / "out/gains.md").read_text()
+    assert "seed 4: The settings are unequal: --weight-decay is 0.01 against 0.5" in notes
 
 
 def test_gains_are_over_plain_training_on_the_same_seeds_and_examples(table, tmp_path):
@@ -155,24 +193,49 @@ def test_a_folder_of_other_things_is_refused(table):
     assert "neither empty nor a table's" in table("--datasets sst2 --output data", fails=True)
 
 
-def test_the_default_grid_is_the_papers():
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    args = parser.parse_args([])
-    assert list(command._sources(args)) == ["imdb", "ag_news", "sst2", "qnli", "mrpc"]
-    assert command.PRESETS[args.preset].attacks == ("textfooler", "bert-attack", "textbugger")
-    runs = command._runs(args, "imdb")
-    assert [run.method for run in runs] == [
-        "plain",
-        "pgd",
-        "freelb",
-        "tavat",
-        "infobert",
-        "flooding-x",
+def test_the_default_grid_is_the_papers(tmp_path):
+    plans = {plan.source.dataset: plan for plan in table_plans({"preset": "paper"}, tmp_path)}
+    assert list(plans) == ["imdb", "ag_news", "sst2", "qnli", "mrpc"]
+    runs, options = plans["imdb"].runs, plans["sst2"].options
+    assert [(run.method, run.adv_steps) for run in runs] == [
+        *(("plain", 0), ("pgd", 10), ("freelb", 5), ("tavat", 5), ("infobert", 2), ("flooding", 0))
     ]
     assert {(run.model, run.epochs, run.batch_size) for run in runs} == {
         ("google-bert/bert-base-uncased", 10, 16)
     }
+    assert [plan.runs[-1].level for plan in plans.values()] == [0.02, None, 0.1, 0.036, None]
+    assert plans["mrpc"].runs[-1].method == "flooding-x-two-runs"
+    assert options["attacks"] == ("textfooler", "bert-attack", "textbugger")
+    names = ("examples", "shuffle", "candidates", "use_version", "column")
+    assert [options[name] for name in names] == [1000, False, 48, 4, "both"]
+    (own,) = table_plans({"preset": "paper", "datasets": ["sst2"], "adv_steps": 4}, tmp_path)
+    assert own.runs[1].adv_steps == 4
+
+
+def test_the_papers_preset_trains_on_all_rows_and_attacks_the_first(table, tmp_path):
+    (tmp_path / "data/imdb").mkdir()
+    for name, count in (("train", 20), ("test", 10)):
+        write_rows(tmp_path / f"data/imdb/{name}.csv", count)
+    table("--preset paper --datasets imdb sst2 --methods plain --attacks char-edit --epochs 1")
+    run = json.loads((tmp_path / "out/imdb/plain-seed42/model/settings.json").read_text())
+    assert [split["rows"] for split in run["data"].values()] == [20, 10]
+    records = (tmp_path / "out/sst2/plain-seed42/char-edit/examples.jsonl").read_text()
+    assert [json.loads(line)["row"] for line in records.splitlines()] == [2, 3, 4, 5, 6, 7]
+
+
+def test_a_table_keeps_the_presets_that_it_was_begun_with(tmp_path):
+    def tavat_step(preset):
+        return table_plans({"preset": preset}, tmp_path)[0].runs[3].adv_step_size
+
+    assert tavat_step("small") == 0.01
+    (tmp_path / "table.json").write_text('{"kind": "floodingx_ext.Table", "format": 1}')
+    assert tavat_step("small") == 0.03
+    plan = table_plans({"preset": "paper"}, tmp_path)[0]
+    assert [(run.method, run.adv_steps) for run in plan.runs[1::4]] == [
+        ("pgd", 3),
+        ("flooding-x", 0),
+    ]
+    assert not plan.source.validates_on_test
 
 
 def test_latex_and_markdown_run_no_command():

@@ -127,6 +127,29 @@ class Search(Method):
         self.search.load_state_dict(state["search"])
 
 
+class FirstRun(Search):
+    """A search that ends once the turn has lasted. Its learning rate is that of the full run."""
+
+    keeps_model = False
+
+    def is_done(self) -> bool:
+        return self.search.result().source == "accordance"
+
+
+class SecondRun(FixedFlooding):
+    """Floods from the first step, at the level that :meth:`adopt` gives it."""
+
+    def _make_flooding(self) -> Flooding:
+        return Flooding(self.classifier.model, 0)
+
+    def adopt(self, search: dict[str, Any], seconds: float) -> None:
+        self.flooding.level = search["level"]
+        self._first_run = {"search": search, "search_seconds": seconds}
+
+    def outcome(self) -> dict[str, Any]:
+        return super().outcome() | self._first_run
+
+
 def probe_rows(job: Job) -> ShuffledRows:
     rows, seed = len(job.splits.train), job.schedule.seed("probe", job.team.rank)
     size = min(job.rows_per_pass, math.ceil(rows / job.settings.probe_batches))

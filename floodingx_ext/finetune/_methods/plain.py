@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from floodingx_ext._runs import Batch
@@ -13,6 +14,7 @@ Event = dict[str, Any]  # a line of the log
 class Method:
     loss_name = "raw_loss"  # what the log calls the loss that backward returns
     validates_itself = False
+    keeps_model = True
 
     def __init__(self, job: Job):
         self.job, self.settings, self.classifier = job, job.settings, job.classifier
@@ -34,6 +36,10 @@ class Method:
         """Act on the whole step's loss and gradient, before the optimizer. Every process does."""
         return []
 
+    def is_done(self) -> bool:
+        """Return whether the run may end before its last step."""
+        return False
+
     def metrics(self) -> dict[str, float]:
         """Return what to log besides the loss, for the steps since the last call."""
         return {}
@@ -47,3 +53,13 @@ class Method:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+
+class LabelSmoothing(Method):
+    """Logs the loss without smoothing, so that its curve can stand beside the others."""
+
+    def backward(self, batch: Batch, weight: float) -> Tensor:
+        logits, labels = self.classifier.forward(batch).logits.float(), batch["labels"]
+        loss = F.cross_entropy(logits, labels, label_smoothing=self.settings.smoothing)
+        self.classifier.scaler.scale(loss * weight).backward()
+        return F.cross_entropy(logits.detach(), labels)

@@ -12,8 +12,9 @@ from floodingx_ext._runs import OutputFolder
 from floodingx_ext.robustness._as_text import as_csv, as_latex, markdown_table
 from floodingx_ext.robustness._attacks import ATTACKS
 from floodingx_ext.robustness._metrics import OUTCOMES, TITLES, formatted, summarise
-from floodingx_ext.robustness._table.folder import METHOD_TITLES, MODEL, Run, read_runs, writing_to
+from floodingx_ext.robustness._table.folder import MODEL, Run, read_runs, writing_to
 from floodingx_ext.robustness._table.gains import gains_markdown
+from floodingx_ext.robustness._table.pools import pool_title, pools
 
 MARKDOWN, LATEX, CSV, GAINS = "table.md", "table.tex", "table.csv", "gains.md"
 _PER_ATTACK = ("aua", "suc", "queries")
@@ -25,7 +26,11 @@ def write_tables(table: Path) -> None:
         runs = read_runs(table)
         attacks = [a for a in ATTACKS if any(a in (*run.attacks, *run.failures) for run in runs)]
         groups = [list(seeds) for _, seeds in itertools.groupby(runs, lambda r: (r.data, r.method))]
-        rows = [_row(seeds, attacks) for seeds in groups]
+        rows = [
+            _row(pool, attacks, is_all=len(pool) == len(seeds))
+            for seeds in groups
+            for pool in pools(seeds)
+        ]
         notes = list(dict.fromkeys(_notes(runs, attacks)))
         folder = OutputFolder(table)
         folder.write_text(MARKDOWN, _markdown(attacks, rows, notes))
@@ -44,7 +49,7 @@ def _pooled(seeds: Sequence[Run], attack: str) -> dict[str, Any] | str:
     return summarise([r for records in zip(*by_seed, strict=False) for r in records], len(seeds))
 
 
-def _row(seeds: Sequence[Run], attacks: Sequence[str]) -> list[str]:
+def _row(seeds: Sequence[Run], attacks: Sequence[str], is_all: bool) -> list[str]:
     pooled = [_pooled(seeds, attack) for attack in attacks]
     done = [summary for summary in pooled if isinstance(summary, dict)]
     absent = "failed" if any(run.failures for run in seeds) else "not run"
@@ -52,7 +57,7 @@ def _row(seeds: Sequence[Run], attacks: Sequence[str]) -> list[str]:
     sizes = [str(summary["examples"]) for summary in done]
     row = [
         seeds[0].data_title,
-        METHOD_TITLES[seeds[0].method] + (f" ({len(seeds)} seeds)" if len(seeds) > 1 else ""),
+        pool_title(seeds, is_all),
         f"{statistics.fmean(seconds):.0f}" if len(seconds) == len(seeds) else absent,
         "/".join(sizes if len(set(sizes)) > 1 else sizes[:1]) or "0",
         formatted(max(done, key=lambda summary: summary["examples"])["clean"]) if done else absent,
@@ -69,7 +74,7 @@ def _notes(runs: Sequence[Run], attacks: Sequence[str]) -> Iterator[str]:
     yield from _size_notes(runs)
     yield from _failure_notes(runs)
     for run in runs:
-        if run.result and "flood_level" in run.result:
+        if run.result and run.result.get("flood_level") is not None:
             yield f"{run.title}: {_level_note(run.result)}"
         yield from run.warnings
         for attack, cell in run.attacks.items():
@@ -106,8 +111,6 @@ def _size_notes(runs: Sequence[Run]) -> list[str]:
 
 
 def _level_note(result: dict[str, Any]) -> str:
-    if result["flood_level"] is None:
-        return "no level was found, so it equals plain training."
     source = f", from {result['search']['source']}" if "search" in result else ""
     return f"flooded at {result['flood_level']:.3g}{source}."
 

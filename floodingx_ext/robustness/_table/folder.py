@@ -7,16 +7,19 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock
 
-from floodingx_ext._runs import RESULT, SETTINGS, OutputFolder
+from floodingx_ext._runs import RESULT, OutputFolder
 from floodingx_ext._utils import header
 from floodingx_ext.data import DATASETS
+from floodingx_ext.finetune import FIRST_RUN, TWO_RUNS, StoredRun
 from floodingx_ext.robustness._attack_folder import AttackFolder
 from floodingx_ext.robustness._attacks import ATTACKS
-from floodingx_ext.robustness._table.presets import PAPER_DATASETS, TWO_RUNS
+from floodingx_ext.robustness._table.flaws import never_flooded
+from floodingx_ext.robustness._table.presets import PAPER_DATASETS, PRESETS_BY_VERSION
 
-MODEL, SEARCH_RUN = "model", "search"
+MODEL = "model"
 METHOD_TITLES = {
     "plain": "Plain",
+    "label-smoothing": "Label smoothing",
     "pgd": "PGD",
     "freelb": "FreeLB",
     "tavat": "TAVAT",
@@ -26,6 +29,7 @@ METHOD_TITLES = {
     TWO_RUNS: "Flooding-X, two runs",
 }
 _MARKER = "table.json"
+_LATEST = max(PRESETS_BY_VERSION)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Run:
     result: dict[str, Any] | None
     attacks: dict[str, AttackCell]
     failures: dict[str, str]  # by attack, or MODEL
+    flaws: list[str]  # reasons why its figures say nothing about its method
 
     @property
     def data_title(self) -> str:
@@ -57,8 +62,14 @@ class Run:
 
     @property
     def warnings(self) -> list[str]:
-        found = dict.fromkeys(text for cell in self.attacks.values() for text in cell.warnings)
-        return [f"{self.title}: {text}" for text in found]
+        return [f"{self.title}: {text}" for text in self.flaws]
+
+
+def has_same_conditions(cell: AttackCell, other: AttackCell) -> bool:
+    """Pieces of a table may have been run on other rows, or with another query budget."""
+    ours, theirs = cell.description, other.description
+    same_rows: bool = ours["sha256"]["rows"] == theirs["sha256"]["rows"]
+    return same_rows and ours["settings"] == theirs["settings"]
 
 
 def run_folder(table: Path, data: str, method: str, seed: int) -> Path:
@@ -78,7 +89,21 @@ def claim(table: Path) -> None:
         if (table / _MARKER).exists():
             OutputFolder(table).read_json(_MARKER, "Table", [])
         else:
-            OutputFolder(table).write_json(_MARKER, header("Table", 1))
+            OutputFolder(table).write_json(_MARKER, header("Table", 1) | {"presets": _LATEST})
+
+
+def presets_version(table: Path) -> int:
+    if not (table / _MARKER).is_file():
+        return _LATEST
+    version: int = OutputFolder(table).read_json(_MARKER, "Table", []).get("presets", 1)
+    if version not in PRESETS_BY_VERSION:
+        raise ValueError(f"{table} was begun by a later release. Upgrade floodingx_ext.")
+    return version
+
+
+def has_separate_search(folder: Path) -> bool:
+    """Tables of earlier releases hold two runs as a full search beside a run of ``flooding``."""
+    return StoredRun(folder / FIRST_RUN).is_run()
 
 
 def writing_to(table: Path) -> BaseFileLock:
@@ -111,19 +136,29 @@ def _read_run(folder: Path, method: str, seed: int) -> Run:
         if failure_file(folder / part).exists()
     }
     description = result = None
-    if (folder / MODEL / RESULT).exists():
-        model = OutputFolder(folder / MODEL)
-        description = model.read_json(SETTINGS, "RunSettings", ["settings", "data"])
-        result = model.read_json(RESULT, "RunResult", ["train_seconds"])
-        if method == TWO_RUNS:
-            first = OutputFolder(folder / SEARCH_RUN).read_json(RESULT, "RunResult", ["search"])
+    attacks: dict[str, AttackCell] = {}
+    flaws: list[str] = []
+    if (model := StoredRun(folder / MODEL)).is_finished():
+        description, result = model.description(), model.result()
+        if has_separate_search(folder):
+            first = StoredRun(folder / FIRST_RUN).result()
             result |= {"search": first["search"], "flood_level": first["search"]["level"]}
             result["train_seconds"] += first["train_seconds"]
+        attacks = read_attacks(folder)
+        flaws = never_flooded(model) + attack_warnings(attacks)
+    return Run(folder.parent.name, method, seed, description, result, attacks, failures, flaws)
+
+
+def read_attacks(folder: Path) -> dict[str, AttackCell]:
     attacks = {}
     for name in ATTACKS:
-        if result is not None and (folder / name / RESULT).exists():
+        if (folder / name / RESULT).exists():
             attack = AttackFolder(folder / name)
             summary = attack.result()
             records = attack.records()[: summary["examples"]]
             attacks[name] = AttackCell(records, attack.description(), summary["warnings"])
-    return Run(folder.parent.name, method, seed, description, result, attacks, failures)
+    return attacks
+
+
+def attack_warnings(attacks: dict[str, AttackCell]) -> list[str]:
+    return list(dict.fromkeys(text for cell in attacks.values() for text in cell.warnings))

@@ -9,12 +9,21 @@ from collections.abc import Sequence
 from floodingx_ext.robustness._as_text import markdown_table
 from floodingx_ext.robustness._attacks import ATTACKS
 from floodingx_ext.robustness._metrics import RIGHT_AFTER, RIGHT_BEFORE, TITLES, paired_difference
-from floodingx_ext.robustness._table.folder import METHOD_TITLES, AttackCell, Run
+from floodingx_ext.robustness._table.flaws import unequal_settings
+from floodingx_ext.robustness._table.folder import (
+    METHOD_TITLES,
+    AttackCell,
+    Run,
+    has_same_conditions,
+)
+from floodingx_ext.robustness._table.pools import pool_title, pools
 
 _NOTES = (
     "Percentage points over plain training, on the seeds and examples that both have.",
     "Brackets hold paired 95% intervals over the examples, which leave out the spread between "
     "seeds. With several seeds, the fraction tells in how many of them the method is ahead.",
+    "A seed that is named below is left out of its row. Where that would leave no seed, the row "
+    "is marked as void: its figures say nothing about the method.",
 )
 
 Pair = tuple[AttackCell, AttackCell]  # of a method, and of plain training with the same seed
@@ -23,35 +32,42 @@ Pair = tuple[AttackCell, AttackCell]  # of a method, and of plain training with 
 def gains_markdown(groups: Sequence[Sequence[Run]], attacks: Sequence[str]) -> str:
     """Each group holds the seeds of one method on one data set."""
     plain = {(r.data, r.seed): r for seeds in groups for r in seeds if r.method == "plain"}
-    rows = []
-    for seeds in groups:
-        if seeds[0].method == "plain":
-            continue
-        rivals = [(r, plain[r.data, r.seed]) for r in seeds if (r.data, r.seed) in plain]
-        by_attack = [_comparable(rivals, attack) for attack in attacks]
-        if any(by_attack):
-            clean = _gain(max(by_attack, key=_shared_examples), RIGHT_BEFORE)
-            gains = [_gain(pairs, RIGHT_AFTER) for pairs in by_attack]
-            rows.append([seeds[0].data_title, METHOD_TITLES[seeds[0].method], clean, *gains])
+    rows, notes = [], list(_NOTES)
+    for seeds in (seeds for seeds in groups if seeds[0].method != "plain"):
+        for pool in pools(seeds):
+            rivals = [(r, plain[r.data, r.seed]) for r in pool if (r.data, r.seed) in plain]
+            rivals = [(ours, theirs) for ours, theirs in rivals if ours.attacks and theirs.attacks]
+            objections = [_objections(*pair) for pair in rivals]
+            sound = [pair for pair, found in zip(rivals, objections, strict=True) if not found]
+            by_attack = [_comparable(sound or rivals, attack) for attack in attacks]
+            if any(by_attack):
+                title = pool_title(pool, False) if pool != seeds else METHOD_TITLES[pool[0].method]
+                clean = _gain(max(by_attack, key=_shared_examples), RIGHT_BEFORE)
+                gains = [_gain(pairs, RIGHT_AFTER) for pairs in by_attack]
+                rows.append(
+                    [pool[0].data_title, title + ("" if sound else ", void"), clean, *gains]
+                )
+                notes += (text for found in objections for text in found)
     if not rows:
         return "No method has met the same examples as plain training yet.\n"
     titles = [f"{ATTACKS[attack].title} {TITLES['aua']}" for attack in attacks]
-    notes = [*_NOTES, *(text for seeds in groups for run in seeds for text in run.warnings)]
-    return markdown_table(["Data", "Method", TITLES["clean"], *titles], rows, notes)
+    return markdown_table(["Data", "Method", TITLES["clean"], *titles], rows, dict.fromkeys(notes))
+
+
+def _objections(ours: Run, plain: Run) -> list[str]:
+    assert ours.description is not None
+    assert plain.description is not None
+    unequal = unequal_settings(ours.description, plain.description)
+    return [*plain.warnings, *ours.warnings, *(f"{ours.title}: {text}" for text in unequal)]
 
 
 def _comparable(rivals: Sequence[tuple[Run, Run]], attack: str) -> list[Pair]:
-    """Pieces of a table may have been run on other rows, or with another query budget."""
-
-    def conditions(cell: AttackCell) -> object:
-        return cell.description["settings"], cell.description["sha256"]["rows"]
-
     done = [
         (ours.attacks[attack], plain.attacks[attack])
         for ours, plain in rivals
         if attack in ours.attacks and attack in plain.attacks
     ]
-    return [pair for pair in done if all(conditions(c) == conditions(done[0][0]) for c in pair)]
+    return [pair for pair in done if all(has_same_conditions(cell, done[0][0]) for cell in pair)]
 
 
 def _shared_examples(pairs: Sequence[Pair]) -> int:

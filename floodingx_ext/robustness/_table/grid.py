@@ -1,104 +1,118 @@
-"""Trains and attacks the cells of a table. One that fails is recorded, and the rest go on."""
+"""Trains and attacks models, each in a folder of its own, for ``table`` and ``compare``."""
 
 import dataclasses
 import functools
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 from floodingx_ext._runs import RESULT, FolderInUseError, Team
 from floodingx_ext.data import Splits
-from floodingx_ext.finetune import SEARCH, Settings, train
+from floodingx_ext.finetune import FIRST_RUN, SEARCH, Settings, run_training
 from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
-from floodingx_ext.robustness._table.files import write_tables
-from floodingx_ext.robustness._table.folder import (
-    MODEL,
-    SEARCH_RUN,
-    claim,
-    failure_file,
-    run_folder,
-)
-from floodingx_ext.robustness._table.presets import TWO_RUNS
+from floodingx_ext.robustness._table.folder import MODEL, failure_file, has_separate_search
 from floodingx_ext.robustness._targets import Targets
 from floodingx_ext.robustness._victim import Victim
 
 
 @dataclasses.dataclass(frozen=True)
-class DataPlan:
-    name: str
-    load: Callable[[], tuple[Splits, Targets]]
-    runs: Sequence[Settings]
+class Entry:
+    """One model, which is either trained by ``training`` or given as ``model``."""
 
-
-@dataclasses.dataclass
-class Grid:
-    output: Path
+    folder: Path
+    targets: Targets
     attacks: Sequence[AttackSettings]
-    examples: int
-    paths: ResourcePaths
-    team: Team
-    failures: list[str] = dataclasses.field(default_factory=list)
+    training: tuple[Settings, Splits] | None = None
+    model: Any = None
+    tokenizer: Any = None
 
-    def run(self, plans: Sequence[DataPlan]) -> None:
-        """Read all the data first, so that a missing file shows before hours of training."""
+    @property
+    def source(self) -> Any:
+        return self.folder / MODEL if self.training else self.model
+
+
+class Grid:
+    """A cell that fails is recorded and the rest go on, unless the grid ``is_strict``."""
+
+    def __init__(
+        self,
+        attacks: Sequence[AttackSettings],
+        paths: ResourcePaths,
+        team: Team,
+        *,
+        is_strict: bool = False,
+        overwrite: bool = False,
+        after_each_cell: Callable[[], object] = lambda: None,
+    ):
         from floodingx_ext.robustness._textattack import Resources
 
-        self._resources = Resources([a.attack for a in self.attacks], self.paths, self.team.device)
-        claim(self.output)
-        loaded = {}
-        for plan in plans:
-            try:
-                loaded[plan.name] = plan.load()
-            except (ValueError, OSError) as error:
-                for settings in plan.runs:
-                    self._fail(self._folder(plan.name, settings) / MODEL, error)
-        runs = [(plan.name, run) for plan in plans if plan.name in loaded for run in plan.runs]
-        for number, (name, settings) in enumerate(runs, 1):
-            folder = self._folder(name, settings)
-            print(f"\nModel {number} of {len(runs)}: {folder}", file=sys.stderr)
-            self._train_and_attack(folder, settings, *loaded[name])
-        write_tables(self.output)
+        self._resources = Resources(attacks, paths, team.device)
+        self._team, self._after_each_cell = team, after_each_cell
+        self._is_strict, self._overwrite = is_strict, overwrite
+        self.failures: list[str] = []
+        self.left_to_others: list[Path] = []
 
-    def _folder(self, data: str, settings: Settings) -> Path:
-        method = TWO_RUNS if settings.method == SEARCH else settings.method
-        return run_folder(self.output, data, method, settings.seed)
+    def fill(self, entries: Sequence[Entry], examples: int) -> None:
+        seconds: list[float] = []
+        for done, entry in enumerate(entries):
+            left = sum(seconds) / len(seconds) * (len(entries) - done) if seconds else None
+            estimate = f" (about {tqdm.format_interval(left)} left in all)" if left else ""
+            print(
+                f"\nModel {done + 1} of {len(entries)}{estimate}: {entry.folder}", file=sys.stderr
+            )
+            was_begun, started = entry.folder.exists() and not self._overwrite, time.monotonic()
+            self._train_and_attack(entry, examples)
+            if not was_begun:  # a resumed model tells nothing of how long the next will take
+                seconds.append(time.monotonic() - started)
 
     def _train(self, settings: Settings, splits: Splits, path: Path) -> None:
-        if settings.method == SEARCH:
-            search = train(settings, splits, path.with_name(SEARCH_RUN), self.team)["search"]
-            settings = dataclasses.replace(settings, method="flooding", level=search["level"] or 0)
-        train(settings, splits, path, self.team)
+        run = functools.partial(run_training, team=self._team, overwrite=self._overwrite)
+        if has_separate_search(path.parent):
+            search = dataclasses.replace(settings, method=SEARCH)
+            level = run(search, splits, path.with_name(FIRST_RUN))["search"]["level"]
+            settings = dataclasses.replace(settings, method="flooding", level=level or 0)
+        run(settings, splits, path)
 
-    def _train_and_attack(
-        self, folder: Path, settings: Settings, splits: Splits, targets: Targets
-    ) -> None:
+    def _train_and_attack(self, entry: Entry, examples: int) -> None:
         from floodingx_ext.robustness._textattack import Campaign
 
-        if not self._attempt(folder / MODEL, functools.partial(self._train, settings, splits)):
+        if entry.training and not self._attempt(
+            entry.folder / MODEL, functools.partial(self._train, *entry.training)
+        ):
             return
-        victim = functools.cache(lambda: Victim(str(folder / MODEL), self.team.device))
+        victim = functools.cache(lambda: Victim(entry.source, self._team.device, entry.tokenizer))
 
         def attack_into(path: Path, attack: AttackSettings) -> None:
             print(f"Attack: {attack.attack}", file=sys.stderr)
-            Campaign(victim(), targets, attack, self._resources).run(self.examples, path)
+            campaign = Campaign(victim(), entry.targets, attack, self._resources)
+            campaign.run(examples, path, self._overwrite)
 
-        for attack in self.attacks:
-            self._attempt(folder / attack.attack, functools.partial(attack_into, attack=attack))
+        for attack in entry.attacks:
+            self._attempt(
+                entry.folder / attack.attack, functools.partial(attack_into, attack=attack)
+            )
 
     def _attempt(self, path: Path, work: Callable[[Path], object]) -> bool:
         try:
             work(path)
         except FolderInUseError:
             print(f"Another process has {path}, so it is left to that one.", file=sys.stderr)
+            self.left_to_others.append(path)
             return False
         except Exception as error:  # whatever it is, it must not cost the other cells
-            self._fail(path, error)
+            if self._is_strict:
+                raise
+            self.fail(path, error)
             return False
         failure_file(path).unlink(missing_ok=True)
-        write_tables(self.output)
+        self._after_each_cell()
         return True
 
-    def _fail(self, path: Path, error: Exception) -> None:
+    def fail(self, path: Path, error: Exception) -> None:
         cause = str(error) if isinstance(error, (ValueError, OSError)) else repr(error)
         self.failures.append(f"{path}: {cause}")
         print(f"Failed: {self.failures[-1]}", file=sys.stderr)

@@ -4,50 +4,76 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from floodingx_ext.finetune import TWO_RUNS
 from floodingx_ext.robustness._attacks import SUBSTITUTES
 
 PAPER_DATASETS = ("imdb", "ag_news", "sst2", "qnli", "mrpc")
-PAPER_METHODS = ("plain", "pgd", "freelb", "tavat", "infobert", "flooding-x")
-TWO_RUNS = "flooding-x-two-runs"  # find-level, and then flooding at its level from the start
+_BASELINES = ("plain", "pgd", "freelb", "tavat", "infobert")
+
+Options = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
-    attacks: Sequence[str]
-    examples: int
-    training: Mapping[str, Any]  # over each method's defaults
-    by_dataset: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
-    rows: int | None = None
-    validation_rows: int | None = None
-    query_budget: int | None = None
+    """Defaults for the options of ``table``: for all cells, for a data set, and for a method."""
+
+    options: Options
+    by_dataset: Mapping[str, Options] = dataclasses.field(default_factory=dict)
+    by_method: Mapping[str, Options] = dataclasses.field(default_factory=dict)
+
+    def for_data(self, name: str) -> dict[str, Any]:
+        return {**self.options, **self.by_dataset.get(name, {})}
 
 
-_SMALL = {"model": "google/bert_uncased_L-2_H-128_A-2", "learning_rate": 3e-4, "batch_size": 32}
-_SMALL |= {"warmup": "10%"}
+_ONE_RUN: Options = {"methods": (*_BASELINES, "flooding-x")}
+_PAPER: Options = {"attacks": tuple(SUBSTITUTES), "examples": 1000, "epochs": 10}
+_SMALL: Options = {
+    **_ONE_RUN,
+    "attacks": tuple(SUBSTITUTES.values()),
+    "model": "google/bert_uncased_L-2_H-128_A-2",
+    "learning_rate": 3e-4,
+    "batch_size": 32,
+    "warmup": "10%",
+}
 
-PRESETS = {
-    # As Flooding-X's shell scripts have it.
+
+def _at_level(level: float) -> Options:
+    methods: Sequence[str] = (*_BASELINES, "flooding")
+    return {"methods": methods, "level": level}
+
+
+# A table keeps the presets that it was begun with, or its cells could not be resumed or compared.
+_FIRST = {
     "paper": Preset(
-        attacks=tuple(SUBSTITUTES),
-        examples=1000,
-        training={"epochs": 10},
-        by_dataset={name: {"batch_size": 16} for name in PAPER_DATASETS if name != "sst2"},
+        {**_PAPER, **_ONE_RUN},
+        {name: {"batch_size": 16} for name in PAPER_DATASETS if name != "sst2"},
     ),
     "small": Preset(
-        attacks=tuple(SUBSTITUTES.values()),
-        examples=100,
-        training={**_SMALL, "epochs": 10, "max_length": 64},
-        by_dataset={"imdb": {"max_length": 128}},
-        rows=1024,
-        validation_rows=200,
+        {**_SMALL, "examples": 100, "epochs": 10, "max_length": 64}
+        | {"rows": 1024, "validation_rows": 200},
+        {"imdb": {"max_length": 128}},
     ),
     # Proves in minutes that every cell works. Its figures mean nothing.
     "trial": Preset(
-        attacks=tuple(SUBSTITUTES.values()),
-        examples=2,
-        training={**_SMALL, "epochs": 2, "max_length": 32, "batch_size": 16},
-        rows=16,
-        validation_rows=8,
-        query_budget=40,
+        {**_SMALL, "examples": 2, "epochs": 2, "max_length": 32, "batch_size": 16}
+        | {"rows": 16, "validation_rows": 8, "query_budget": 40}
     ),
 }
+PRESETS = _FIRST | {
+    # As Flooding-X's shell scripts have it. They give no level for AG News or MRPC.
+    "paper": Preset(
+        {**_PAPER, "methods": (*_BASELINES, TWO_RUNS), "validates_on_test": True}
+        | {"candidates": 48, "use_version": 4, "column": "both"},
+        {
+            "imdb": {"batch_size": 16, **_at_level(0.02)},  # its test rows are sorted by label
+            "ag_news": {"batch_size": 16, "shuffle": False},
+            "sst2": {"shuffle": False, **_at_level(0.1)},
+            "qnli": {"batch_size": 16, "shuffle": False, **_at_level(0.036)},
+            "mrpc": {"batch_size": 16, "shuffle": False},
+        },
+        {"pgd": {"adv_steps": 10}, "tavat": {"adv_steps": 5}, "infobert": {"adv_steps": 2}},
+    ),
+    # At TAVAT's usual step of 0.03, the 2-layer BERT learns nothing on some seeds.
+    "small": dataclasses.replace(_FIRST["small"], by_method={"tavat": {"adv_step_size": 0.01}}),
+}
+PRESETS_BY_VERSION = {1: _FIRST, 2: PRESETS}

@@ -1,4 +1,6 @@
-"""Our parts for TextAttack's recipes. All but the synonyms give what the stock ones give."""
+"""Our parts for TextAttack's recipes. Those that replace a stock part give what it gives,
+except for the synonyms and the margin.
+"""
 
 import contextlib
 import itertools
@@ -8,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from floodingx_ext.robustness._edits import changed_words
 from floodingx_ext.robustness._textattack.encoders import Encode, MaskedLM
 from floodingx_ext.robustness._textattack.library import textattack
 
@@ -77,3 +80,26 @@ class HomoglyphSwap(textattack.transformations.WordSwapHomoglyphSwap):  # type: 
         # Its last step opens a table that the wheel lacks, and that TextBugger does not use.
         with contextlib.suppress(FileNotFoundError):
             super().__init__()
+
+
+class MarginGoal(textattack.goal_functions.UntargetedClassification):  # type: ignore[misc]
+    """Steers by the lead of the best wrong logit, which no scaling of the logits can flatten."""
+
+    def _process_model_outputs(self, _: Any, logits: Any) -> Tensor:
+        return torch.as_tensor(logits).double()
+
+    def _get_score(self, logits: Tensor, _: Any) -> Tensor:
+        label = self.ground_truth_output
+        return torch.cat([logits[:label], logits[label + 1 :]]).max() - logits[label]
+
+
+class FewChanges(textattack.constraints.Constraint):  # type: ignore[misc]
+    """Allows a share of the words to change, rounded down, and always one word."""
+
+    def __init__(self, share: float):
+        super().__init__(compare_against_original=True)
+        self._share = share
+
+    def _check_constraint(self, candidate: Any, original: Any) -> bool:
+        changed = changed_words(original.text, candidate.text)
+        return changed == 1 or changed / len(original.text.split()) <= self._share

@@ -48,7 +48,14 @@ def build_attack(
         own["StopwordModification"] = lambda **_: next(
             c for c in constraints if isinstance(c, _Stopwords)
         )
-    attack = _build(kind.stands_in_for or settings.attack, victim, own | overrides)
+    if kind.twin_of:
+        own["UntargetedClassification"] = parts.MarginGoal
+    attack = _build(kind.stands_in_for or kind.twin_of or settings.attack, victim, own | overrides)
+    if settings.max_changed is not None:
+        attack.constraints.insert(0, parts.FewChanges(settings.max_changed))  # the cheapest first
+    if settings.min_similarity is not None:
+        whole_text = {"threshold": settings.min_similarity, "compare_against_original": True}
+        attack.constraints.append(parts.Similarity(resources["encoder"], "cosine", **whole_text))
     if settings.query_budget is not None:
         attack.goal_function.query_budget = settings.query_budget
     return attack

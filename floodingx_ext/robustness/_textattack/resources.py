@@ -10,12 +10,12 @@ import numpy
 import torch
 
 from floodingx_ext._runs import quiet_transformers
-from floodingx_ext.robustness._attacks import ATTACKS, SUBSTITUTES, ResourcePaths
+from floodingx_ext.robustness._attacks import ATTACKS, SUBSTITUTES, AttackSettings, ResourcePaths
 from floodingx_ext.robustness._textattack import encoders
 from floodingx_ext.robustness._textattack.library import textattack
 from floodingx_ext.robustness._textattack.wordnet import WordNet
 
-_USE_ADDRESS = "https://tfhub.dev/google/universal-sentence-encoder/3"
+_USE_ADDRESS = "https://tfhub.dev/google/universal-sentence-encoder"
 _DEBIAN_WORDNET = Path("/usr/share/wordnet")
 _NLTK_NEEDS = {"textfooler": "tagger", "bert-attack": "stopwords", "textbugger": "stopwords"}
 
@@ -53,15 +53,19 @@ _ADVICE = {
 class Resources:
     """Loads everything that ``attacks`` need at once, so that nothing fails hours later."""
 
-    def __init__(self, attacks: Iterable[str], paths: ResourcePaths, device: torch.device):
+    def __init__(
+        self, attacks: Iterable[AttackSettings], paths: ResourcePaths, device: torch.device
+    ):
         quiet_transformers()
         self.paths, self._device = paths, device
         if paths.nltk_data is not None:
             nltk.data.path.insert(0, str(paths.nltk_data.resolve()))
         users: dict[str, list[str]] = {}
-        for attack in attacks:
-            for need in filter(None, (*ATTACKS[attack].needs, _NLTK_NEEDS.get(attack))):
-                users.setdefault(need, []).append(attack)
+        for settings in attacks:
+            attack = ATTACKS[settings.attack].twin_of or settings.attack
+            for need in filter(None, (*settings.needs, _NLTK_NEEDS.get(attack))):
+                if attack not in users.setdefault(need, []):
+                    users[need].append(attack)
         self._loaded: dict[str, Any] = {}
         causes: dict[str, str] = {}
         for need in (need for need in _ADVICE if need in users):
@@ -101,7 +105,7 @@ class Resources:
         return nltk.corpus.stopwords.words("english")
 
     def _load_use(self) -> encoders.Encode:
-        location = str(self.paths.use or _USE_ADDRESS)
+        location = str(self.paths.use or f"{_USE_ADDRESS}/{self.paths.use_version}")
         return encoders.remembering(encoders.universal_sentence_encoder(location))
 
     def _load_wordnet(self) -> WordNet:

@@ -1,0 +1,39 @@
+"""Tables that are already in memory: a pandas DataFrame or a ``datasets.Dataset``."""
+
+from typing import Any
+
+from floodingx_ext.data._table import Table
+
+IN_MEMORY = DATA_FRAME, DATASET = "the DataFrame", "the Dataset"
+
+
+def table_of(data: Any) -> Table:
+    """The two types are told by their attributes, so that neither library need be imported."""
+    if hasattr(data, "notna") and hasattr(data, "columns"):
+        rows = data.astype(object).where(data.notna(), None).to_numpy().tolist()
+        table = Table(DATA_FRAME, list(map(str, data.columns)), rows, _numbers(rows), unit="row")
+    elif hasattr(data, "features") and hasattr(data, "to_dict"):
+        table = dataset_table(data, DATASET)
+    else:
+        advice = " Choose one of its splits." if isinstance(data, dict) else ""
+        raise TypeError(
+            f"The data is a {type(data).__name__}, but must be a path, a DataFrame or a "
+            f"datasets.Dataset.{advice}"
+        )
+    if not table.rows:
+        raise ValueError(f"{table.source} has no rows.")
+    return table
+
+
+def dataset_table(dataset: Any, source: str) -> Table:
+    columns = dataset.to_dict()
+    for name, feature in dataset.features.items():
+        if names := getattr(feature, "names", None):
+            by_number = dict(enumerate(names))
+            columns[name] = [by_number.get(number) for number in columns[name]]
+    rows = list(map(list, zip(*columns.values(), strict=True)))
+    return Table(source, list(columns), rows, _numbers(rows), unit="row")
+
+
+def _numbers(rows: list[Any]) -> range:
+    return range(1, len(rows) + 1)

@@ -1,0 +1,67 @@
+"""What a finished run has to tell."""
+
+import dataclasses
+import html
+from pathlib import Path
+
+from floodingx_ext._training import LevelResult
+from floodingx_ext.data import Examples
+from floodingx_ext.finetune._run_folder import PLOT
+from floodingx_ext.finetune._settings import SEARCH
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class TrainResult:
+    """A trained model in ``output``. It can stand wherever the path of that folder can.
+
+    ``flood_level`` is the level that the run was flooded at, if any. ``search`` is what its
+    readings of accordance gave, and ``next_command`` floods an unflooded run at that level.
+    """
+
+    output: Path
+    method: str
+    accuracy: float
+    validation_loss: float | None
+    train_seconds: float
+    flood_level: float | None
+    reversed_steps: int
+    search: LevelResult | None
+    next_command: str | None
+    validation: Examples
+
+    def __fspath__(self) -> str:
+        return str(self.output)
+
+    def __repr__(self) -> str:
+        lines = self._search_lines() if self.method == SEARCH else self._training_lines()
+        if self.next_command:
+            lines.append(f"Next, run:\n  {self.next_command}")
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
+
+    def _search_lines(self) -> list[str]:
+        lines = [str(self.search)]
+        if self.search and self.search.source is None:
+            lines.append(
+                "If training loss was still high, try more --epochs or a higher --learning-rate."
+            )
+        place = f"The curves are in {self.output / PLOT}, and the unflooded model in {self.output}."
+        return [*lines, place]
+
+    def _training_lines(self) -> list[str]:
+        lines = []
+        if self.search and self.flood_level is None:
+            lines += ["This run was never flooded, so it equals plain training.", str(self.search)]
+        elif self.search:
+            lines.append(f"Flooded at {self.flood_level:.3g}. {self.search.explanation}")
+        if self.flood_level is not None:
+            lines.append(
+                f"Flooding reversed {self.reversed_steps:,} steps."
+                if self.reversed_steps
+                else "The loss never fell below the level, so this run equals plain training."
+            )
+        loss = "not finite" if self.validation_loss is None else f"{self.validation_loss:.3f}"
+        scores = f"Validation accuracy {self.accuracy:.1%}, loss {loss}."
+        return [*lines, f"{scores} The model is in {self.output}."]
