@@ -106,7 +106,7 @@ def main(args: argparse.Namespace) -> None:
         level = auto.level if auto else args.level
         progress.write(
             f"epoch {epoch:2}  raw loss {sum(losses) / len(losses):.3f}  "
-            f"accordance {torch.tensor(cosines).nanmean():+.2f}  "
+            f"accordance {torch.tensor(cosines).nanmean():+.3g}  "
             f"flood level {'not found' if level is None else format(level, '.3g')}  "
             f"held-out accuracy {right / held_out:.2f}"
         )

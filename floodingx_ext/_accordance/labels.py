@@ -31,9 +31,12 @@ def read_labels(labels: Labels, argument: str) -> list[Label]:
     plain: list[Label] = []
     for index, item in enumerate(values):
         value = item.tolist() if hasattr(item, "tolist") else item
-        if not isinstance(value, (int, str)):
+        if isinstance(value, list) and len(value) == 1:  # a column, as BCEWithLogitsLoss wants
+            value = value[0]
+        if not (isinstance(value, (int, str)) or (isinstance(value, float) and value.is_integer())):
             raise TypeError(
-                f"{argument}[{index}] is a {type(value).__name__}, but must be one int or string."
+                f"{argument}[{index}] is a {type(value).__name__}, but must be one whole number or "
+                "string. For soft or one-hot labels, give each row's class, as from argmax."
             )
         plain.append(str.__str__(value) if isinstance(value, str) else int(value))
         if type(plain[-1]) is not type(plain[0]):

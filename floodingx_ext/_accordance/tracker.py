@@ -1,5 +1,6 @@
 """Epoch accordance in memory that does not grow with the number of batches."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from floodingx_ext._utils import (
     check_state,
     describe_bytes,
     header,
+    matching,
     resolve_group,
     sum_over_ranks,
     uncompiled,
@@ -36,7 +38,7 @@ class AccordanceTracker:
     """Accumulates ``accordance(..., batches=...)`` over any number of batches.
 
     It holds one float32 sum of unit gradients per class seen. ``parameters`` names those to watch,
-    by key or position in a gradient; the default is all. A state larger than ``max_bytes``, or
+    by key, prefix, pattern or position; the default is all. A state larger than ``max_bytes``, or
     than the device's free memory, is refused with a MemoryError.
 
     >>> tracker = AccordanceTracker()
@@ -47,9 +49,10 @@ class AccordanceTracker:
     """
 
     def __init__(self, parameters: Iterable[Key] | None = None, *, max_bytes: int | None = None):
+        parameters = [parameters] if isinstance(parameters, str) else parameters
         self._watched = None if parameters is None else list(parameters)
         if self._watched is not None:
-            if isinstance(parameters, str) or not self._watched or not _are_keys(self._watched):
+            if not self._watched or not _are_keys(self._watched):
                 raise TypeError("parameters must be a list of names or positions, not empty.")
             self._watched = list(dict.fromkeys(self._watched))
         if max_bytes is not None and not (isinstance(max_bytes, (int, float)) and max_bytes > 0):
@@ -210,6 +213,9 @@ class AccordanceTracker:
         if not _are_keys(given):
             raise TypeError("The tracker needs gradients whose keys are strings or ints.")
         keys = given if self._keys is None else self._keys
+        if not self._sums and self._watched is not None:
+            covered = (matching(given, pattern) or [pattern] for pattern in self._watched)
+            keys = list(dict.fromkeys(itertools.chain(*covered)))
         if keys == given:
             return gradients, keys
         positions = {key: index for index, key in enumerate(given)}

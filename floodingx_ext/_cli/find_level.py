@@ -8,6 +8,7 @@ from floodingx_ext.finetune import SEARCH, find_level
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.add_training_flags(parser, [SEARCH])
+    flags.add_flags(parser, "the plots", "class_pairs")
 
 
 def run(args: Namespace) -> None:

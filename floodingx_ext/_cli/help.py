@@ -1,5 +1,6 @@
 """The help text of each flag. A command may put one of its own in its place."""
 
+from floodingx_ext.finetune import MOST_CLASSES_TO_PAIR
 from floodingx_ext.robustness import (
     DEFAULT_ATTACKS,
     DEFAULT_EXAMPLES,
@@ -63,6 +64,8 @@ HELP = {
     "overwrite": "discard the run in --output and start again",
     "device": "the device to run on, such as cpu or cuda:1 (default: the GPU, if there is one)",
     "checkpoint_every": "save a checkpoint every N steps (default: about once a minute)",
+    "class_pairs": "whether to draw the accordance of every two classes, which holds two gradients "
+    f"per class in memory (default: for up to {MOST_CLASSES_TO_PAIR} classes)",
     # Attacks
     "attack": f"the attacks to run (default: {' '.join(DEFAULT_ATTACKS)}). {ATTACK_KINDS}",
     "attacks": "the attacks to run",

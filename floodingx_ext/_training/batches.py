@@ -1,6 +1,8 @@
-"""Batches as data loaders give them: dicts, or tuples such as (inputs, labels)."""
+"""Batches as data loaders give them: dicts, dataclasses, or tuples such as (inputs, labels)."""
 
-from collections.abc import Mapping
+import copy
+import dataclasses
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
@@ -13,36 +15,54 @@ def labels_of(batch: Any, index: int) -> list[Label]:
 
 
 def _label_field(batch: Any, index: int) -> Any:
-    if isinstance(batch, Mapping):
-        for key in ("labels", "label"):
-            if key in batch:
-                return batch[key]
-    elif isinstance(batch, (tuple, list)) and len(batch) > 1:
+    fields = _fields(batch)
+    for key in ("labels", "label"):
+        if fields is not None and key in fields:
+            return fields[key]
+    if isinstance(batch, (tuple, list)) and len(batch) > 1:
         return batch[-1]
     raise TypeError(
-        f"batches[{index}] has no labels. A batch is a dict with the key 'labels' or 'label', "
-        "or a tuple whose last item is the labels."
+        f"batches[{index}] has no labels. A batch is a dict or dataclass with the field 'labels' "
+        "or 'label', or a tuple whose last item is the labels."
     )
 
 
-def take_rows(batch: Any, rows: Tensor, size: int) -> Any:
-    """Cut every tensor, array or list of ``size`` rows in the batch down to ``rows``."""
+def _fields(batch: Any) -> Mapping[Any, Any] | None:
     if isinstance(batch, Mapping):
-        return {key: _take(value, rows, size) for key, value in batch.items()}
-    parts = [_take(value, rows, size) for value in batch]
-    return batch._make(parts) if hasattr(batch, "_make") else type(batch)(parts)
+        return batch
+    if dataclasses.is_dataclass(batch):
+        return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+    return None
+
+
+def take_rows(batch: Any, rows: Tensor, size: int) -> Any:
+    """Cut every tensor, array or list of ``size`` rows down to ``rows``. Types stay as they are."""
+    if (fields := _fields(batch)) is None:
+        parts = [_take(value, rows, size) for value in batch]
+        return batch._make(parts) if hasattr(batch, "_make") else type(batch)(parts)
+    taken = {key: _take(value, rows, size) for key, value in fields.items()}
+    if isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
+        return type(batch)(taken)  # type: ignore[call-arg]
+    part = copy.copy(batch)
+    for key, value in taken.items():
+        if isinstance(part, MutableMapping):
+            part[key] = value
+        else:
+            object.__setattr__(part, key, value)  # the dataclass may be frozen
+    return part
 
 
 def _take(value: Any, rows: Tensor, size: int) -> Any:
+    if _fields(value) is not None:
+        return take_rows(value, rows, size)
     if hasattr(value, "shape"):
         if tuple(value.shape[:1]) != (size,):
             return value
         return value[rows.to(value.device) if isinstance(value, Tensor) else rows.tolist()]
-    if not isinstance(value, (Mapping, list, tuple)):
+    if not isinstance(value, (list, tuple)):
         return value
-    holds_fields = isinstance(value, Mapping) or all(
-        isinstance(item, Tensor) and item.shape[:1] == (size,) for item in value
-    )
+    holds_fields = all(isinstance(item, Tensor) and item.shape[:1] == (size,) for item in value)
     if holds_fields or len(value) != size:
         return take_rows(value, rows, size)
-    return [value[row] for row in rows.tolist()]
+    items = [value[row] for row in rows.tolist()]
+    return tuple(items) if isinstance(value, tuple) else items

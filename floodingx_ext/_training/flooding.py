@@ -7,7 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from floodingx_ext._training.accumulation import AccumulationWatch
 from floodingx_ext._training.level_search import LevelSearch
+from floodingx_ext._training.parameters import Patterns
 from floodingx_ext._training.prober import PROBE_BATCHES, Prober
 from floodingx_ext._utils import (
     Group,
@@ -32,8 +34,9 @@ class Flooding:
 
     ``"auto"`` needs ``loss_fn`` and ``batches`` as for :func:`probe_accordance`. It keeps the first
     ``probe_batches`` of ``batches``, usually the training loader, and probes them every
-    ``probe_every`` steps, by default four times per pass over ``batches``. If accordance never
-    turns, the run is never flooded, and ``search.result()`` says why.
+    ``probe_every`` steps, by default four times per pass over ``batches``, watching
+    ``parameters``. If accordance never turns, the run is never flooded, and ``search.result()``
+    says why.
 
     >>> flooding = Flooding(torch.nn.Linear(1, 1), 0.25)
     >>> flooding(torch.tensor(0.125)), flooding(torch.tensor(0.5))
@@ -54,6 +57,7 @@ class Flooding:
         patience: int = 3,
         threshold: float = 0.0,
         process_group: Group = None,
+        parameters: Patterns | None = None,
     ):
         check_model(model)
         self._model, self._process_group = model, process_group
@@ -61,12 +65,13 @@ class Flooding:
         self.search = LevelSearch(patience, threshold=threshold)
         self._steps = 0
         self._since_metrics = dict.fromkeys(_SUMS, 0.0)
+        self._watch = AccumulationWatch(model)
         self._prober: Prober | None = None
         if self.level is None:
             if loss_fn is None or batches is None:
                 raise ValueError('level="auto" needs loss_fn and batches to probe with.')
             self._prober = Prober(
-                model, loss_fn, batches, probe_batches, probe_every, process_group
+                model, loss_fn, batches, probe_batches, probe_every, process_group, parameters
             )
 
     def __call__(self, loss: Tensor) -> Tensor:
@@ -74,6 +79,7 @@ class Flooding:
         if torch.compiler.is_compiling():
             return uncompiled(self, loss)
         check_loss(loss, "loss")
+        self._watch.note_call()
         is_reversed = self._step(loss.item())
         return 2 * (self.level or 0) - loss if is_reversed else loss
 

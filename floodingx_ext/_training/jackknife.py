@@ -6,7 +6,7 @@ from these sketches; the value itself is exact.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,24 +16,44 @@ from floodingx_ext._accordance import Label, index_values
 _WIDTH = 16381  # a prime, so that the folds never line up with the rows of a weight matrix
 
 
-def sketch(gradient: Mapping[str, Tensor | None], sizes: Mapping[str, int]) -> Tensor:
-    """Return the folded gradient as a unit vector. Equal ``sizes`` give the same folding."""
-    generator = torch.Generator().manual_seed(0)
-    parts, offset = [], 0
-    for name, size in sizes.items():
-        folds = size // _WIDTH
-        signs = torch.randint(2, (folds + 1,), generator=generator, device="cpu") * 2.0 - 1
-        if (tensor := gradient[name]) is not None:
-            flat = tensor.to_dense().reshape(-1).float()
-            signs = signs.to(flat)
-            with torch.autocast(flat.device.type, enabled=False):
-                part = signs[:folds] @ flat[: folds * _WIDTH].view(folds, _WIDTH)
-            part[: size % _WIDTH] += signs[folds] * flat[folds * _WIDTH :]
-            parts.append(part.roll(offset))  # so that small tensors do not pile up at the start
-        offset = (offset + size) % _WIDTH
-    total = torch.stack(parts).sum(0).cpu().double()
-    length = total.norm()
-    return (total / length if length > 0 else total).float()
+class Sketcher:
+    """Folds gradients of the given parameters, all in the same way."""
+
+    def __init__(self, parameters: Sequence[Tensor]):
+        generator = torch.Generator().manual_seed(0)
+        self._device, self._signs, self._offsets = parameters[0].device, [], [0]
+        for parameter in parameters:
+            folds = parameter.numel() // _WIDTH + 1
+            signs = torch.randint(2, (folds,), generator=generator, device="cpu") * 2 - 1
+            self._signs.append(signs.to(self._device, torch.float32))
+            # Each starts where the last ended, so that small tensors do not pile up at the start.
+            self._offsets.append((self._offsets[-1] + parameter.numel()) % _WIDTH)
+
+    def __call__(self, gradient: Sequence[Tensor | None]) -> Tensor:
+        """Return the folded gradient as a unit vector."""
+        total = torch.zeros(2 * _WIDTH, dtype=torch.float32, device=self._device)
+        with torch.autocast(self._device.type, enabled=False):
+            for tensor, signs, offset in zip(gradient, self._signs, self._offsets, strict=False):
+                if tensor is not None:
+                    _fold(tensor.to(total), signs, total[offset : offset + _WIDTH])
+        folded = total.view(2, _WIDTH).sum(0).cpu().double()
+        length = folded.norm()
+        return (folded / length if length > 0 else folded).float()
+
+
+def _fold(tensor: Tensor, signs: Tensor, target: Tensor) -> None:
+    if tensor.is_sparse and tensor.sparse_dim() == 1:
+        values, width = tensor.values().flatten(), math.prod(tensor.shape[1:])
+        places = (
+            tensor.indices()[0, :, None] * width + torch.arange(width).to(signs.device)
+        ).flatten()
+        target.index_put_((places % _WIDTH,), values * signs[places // _WIDTH], accumulate=True)
+        return
+    flat = tensor.to_dense().reshape(-1)
+    folds, rest = divmod(len(flat), _WIDTH)
+    if folds:
+        target.addmv_(flat[: folds * _WIDTH].view(folds, _WIDTH).T, signs[:folds])
+    target[:rest].addcmul_(flat[folds * _WIDTH :], signs[folds])
 
 
 def standard_error(

@@ -2,12 +2,17 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, SupportsFloat
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 
 from torch import Tensor
 
+from floodingx_ext._training import plots
 from floodingx_ext._utils import check_state, checked_count, header
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +36,11 @@ class LevelResult:
     high: float | None
     explanation: str
     history: tuple[Reading, ...] = dataclasses.field(repr=False)
+    threshold: float = dataclasses.field(default=0.0, repr=False)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw the losses and accordance with matplotlib, and save the figure to ``path``."""
+        return plots.draw_search(list(map(vars, self.history)), vars(self), path)
 
     def __str__(self) -> str:
         if self.source is None:
@@ -98,7 +108,8 @@ class LevelSearch:
             turn -= 1
         objection = self._objection(history[:turn], history[turn:])
         if objection is not None:
-            return _from_validation_loss(history, objection)
+            result = _from_validation_loss(history, objection)
+            return dataclasses.replace(result, threshold=self._threshold)
         before, after = history[turn - 1], history[turn]
         low, high = sorted((before.loss, after.loss))
         turned = f"rose above {self._threshold:.3g}" if self._threshold else "turned positive"
@@ -107,7 +118,7 @@ class LevelSearch:
             f"and has stayed so for {len(history) - turn} readings."
         )
         level = math.sqrt(low * high) or high / 2
-        return LevelResult("accordance", level, low, high, explanation, history)
+        return LevelResult("accordance", level, low, high, explanation, history, self._threshold)
 
     def _objection(self, earlier: Sequence[Reading], turned: Sequence[Reading]) -> str | None:
         threshold = self._threshold
@@ -118,7 +129,7 @@ class LevelSearch:
                 return "There are no readings."
             if all(reading.accordance <= threshold for reading in earlier):
                 return (
-                    f"Accordance never turned {high}, and was last {earlier[-1].accordance:+.2f}."
+                    f"Accordance never turned {high}, and was last {earlier[-1].accordance:+.3g}."
                 )
             return f"Accordance was {high} for a while, but did not stay so."
         if all(reading.accordance >= threshold for reading in earlier):

@@ -1,20 +1,30 @@
 """Accordance at fixed weights, measured without leaving a trace in the training run."""
 
-import contextlib
 import dataclasses
-import random
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from floodingx_ext._accordance import AccordanceTracker, Label
+from floodingx_ext._accordance import Label
+from floodingx_ext._training import plots
 from floodingx_ext._training.batches import labels_of, take_rows
-from floodingx_ext._training.by_class import class_gradients, trainable_parameters
-from floodingx_ext._training.jackknife import sketch, standard_error
-from floodingx_ext._utils import check_model
+from floodingx_ext._training.by_class import gradient_of, rows_by_class
+from floodingx_ext._training.denominators import IGNORED, read_denominator
+from floodingx_ext._training.jackknife import Sketcher, standard_error
+from floodingx_ext._training.parameters import Groups, Patterns, names_by_group, watched_parameters
+from floodingx_ext._training.tally import Gradient, NotFiniteError, Tally
+from floodingx_ext._training.traceless import borrowed, ready_to_probe
+from floodingx_ext._utils import check_loss
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_BATCHES_TO_LOOK_AHEAD = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,10 +36,40 @@ class Probe:
     loss: float  # the mean over the batches' rows, with dropout off
     batches: int
     skipped: int  # batches left out for inf or NaN
+    class_pairs: dict[Any, dict[Any, float]] | None = None  # if asked for, as are the groups
+    groups: dict[str, float] | None = None
+
+    def plot(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        class_names: Mapping[Any, str] | Sequence[str] | None = None,
+    ) -> "Figure":
+        """Draw ``class_pairs`` and ``groups`` with matplotlib, and save the figure to ``path``."""
+        if self.class_pairs is None and self.groups is None:
+            raise ValueError(
+                'There is nothing to draw. Probe with class_pairs=True or groups="layers".'
+            )
+        return plots.draw_probe(self.accordance, self.class_pairs, self.groups, class_names, path)
 
 
 class NoPairError(ValueError):
     """The batches, less those with inf or NaN, hold no pair to compare."""
+
+
+class _Batch(NamedTuple):
+    number: int
+    content: Any
+    size: int
+    rows: dict[Label, list[int]]  # by class
+
+
+class _Cell(NamedTuple):
+    label: Label
+    batch: int
+    loss: float
+    weight: float
+    sketch: Tensor
 
 
 def probe_accordance(
@@ -37,89 +77,143 @@ def probe_accordance(
     loss_fn: Callable[[Any], Tensor],
     batches: Iterable[Any],
     *,
-    parameters: Iterable[str] | None = None,
+    parameters: Patterns | None = None,
+    class_pairs: bool = False,
+    groups: Groups | None = None,
 ) -> Probe:
     """Measure accordance over ``batches`` at the present weights, with dropout off.
 
     A batch is a dict with ``"labels"``, or a tuple that ends with the labels. ``loss_fn(batch)``
-    returns the mean loss, and is called with the rows of one class at a time. ``parameters`` names
-    those to watch. The model's mode, ``.grad`` and the random state are as before afterwards, and
-    no other process is involved.
+    returns the mean loss, and is called with the rows of one class at a time. ``parameters`` holds
+    the names, prefixes or patterns of those to watch. The model, ``.grad``, a loader and the random
+    state are as before afterwards, and no other process is involved.
+
+    ``class_pairs=True`` adds the accordance of every two classes. ``groups`` adds that of each of
+    the ``"layers"``, or of each entry of a dict such as ``{"head": "classifier"}``.
 
     >>> model = torch.nn.Linear(1, 1, bias=False)
-    >>> batch = torch.ones(2, 1), torch.tensor([0, 1])
+    >>> batch = torch.ones(2, 1), torch.tensor([[0.0], [1.0]])
     >>> def loss_fn(batch):
-    ...     logits = model(batch[0]).squeeze(1)
-    ...     return torch.nn.functional.binary_cross_entropy_with_logits(logits, batch[1].float())
-    >>> probe_accordance(model, loss_fn, [batch] * 3).accordance
+    ...     return torch.nn.functional.binary_cross_entropy_with_logits(model(batch[0]), batch[1])
+    >>> round(probe_accordance(model, loss_fn, [batch] * 3).accordance, 6)
     -1.0
     """
-    watched = _watched(model, parameters)
-    sizes = {name: parameter.numel() for name, parameter in watched.items()}
-    tracker = AccordanceTracker()
-    units: list[Tensor] = []
-    classes: list[Label] = []
-    batch_ids: list[int] = []
-    loss_sum = rows = 0.0
-    with random_state_kept(model), _in_eval_mode(model), torch.inference_mode(False):
-        for index, batch in enumerate(batches):
-            labels = labels_of(batch, index)
-            split = class_gradients(_on_rows(loss_fn, batch, len(labels)), watched, labels)
-            skipped = tracker.skipped
-            tracker.update(split.grads, split.labels)
-            if tracker.skipped == skipped:
-                units += [sketch(gradient, sizes) for gradient in split.grads]
-                classes += split.labels
-                batch_ids += [index] * len(split.labels)
-                loss_sum += split.loss.item() * len(labels)
-                rows += len(labels)
-            del split  # or two batches' gradients would be held at once
-    try:
-        value = tracker.compute().item()
-    except ValueError as error:
-        raise NoPairError(f"batches cannot be probed. {error}") from None
-    error_bar = standard_error(units, classes, batch_ids)
-    return Probe(value, error_bar, loss_sum / rows, tracker.batches, tracker.skipped)
+    watched = watched_parameters(model, parameters)
+    members = {} if groups is None else names_by_group(list(watched), groups)
+    with ready_to_probe(model, watched.values()):
+        walk = _Walk(loss_fn, watched, list(members.values()))
+        stream = itertools.starmap(_read, enumerate(borrowed(batches)))
+        first, has_many_classes = _look_ahead(stream)
+        if has_many_classes and not class_pairs:
+            walk.by_class(first)
+        else:
+            walk.by_batch(itertools.chain(first, stream))
+    whole, *parts = walk.tallies
+    labels, numbers = [cell.label for cell in walk.cells], [cell.batch for cell in walk.cells]
+    if math.isnan(value := whole.accordance()):
+        raise NoPairError(
+            "batches cannot be probed. There is no pair to average over: that takes two batches "
+            f"and two classes, but there are {len(set(numbers))} and {len(set(labels))}, beside "
+            f"{walk.skipped} batches that held inf or NaN."
+        )
+    return Probe(
+        value,
+        standard_error([cell.sketch for cell in walk.cells], labels, numbers),
+        sum(cell.loss * cell.weight for cell in walk.cells) / sum(c.weight for c in walk.cells),
+        len(set(numbers)),
+        walk.skipped,
+        whole.by_pair() if class_pairs else None,
+        None if groups is None else dict(zip(members, map(Tally.accordance, parts), strict=True)),
+    )
 
 
-def _on_rows(loss_fn: Callable[[Any], Tensor], batch: Any, size: int) -> Callable[[Tensor], Tensor]:
-    return lambda rows: loss_fn(take_rows(batch, rows, size))
+def _read(number: int, content: Any) -> _Batch:
+    labels = labels_of(content, number)
+    rows = rows_by_class(labels)
+    rows.pop(IGNORED, None)
+    return _Batch(number, content, len(labels), rows)
 
 
-def _watched(model: torch.nn.Module, names: Iterable[str] | None) -> dict[str, Tensor]:
-    check_model(model)
-    trainable = trainable_parameters(model)
-    try:
-        return trainable if names is None else {name: trainable[name] for name in names}
-    except KeyError as error:
-        raise ValueError(f"parameters names {error}, which the model does not train.") from None
+def _look_ahead(stream: Iterator[_Batch]) -> tuple[list[_Batch], bool]:
+    """Return the first batches, and whether they are all, and cheaper to visit class by class.
+
+    Batch by batch, a probe holds two gradients per class. Class by class, it holds one per batch.
+    """
+    first, classes = list[_Batch](), set[Label]()
+    for batch in stream:
+        first.append(batch)
+        classes.update(batch.rows)
+        if len(first) >= max(2 * len(classes), _BATCHES_TO_LOOK_AHEAD):
+            break
+    return first, 2 * len(classes) > len(first)
 
 
-@contextlib.contextmanager
-def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    cudnn = torch.backends.cudnn.enabled
-    # cuDNN has no backward for a recurrent layer in eval mode.
-    recurrent = any(isinstance(module, torch.nn.RNNBase) for module, _ in modes)
-    try:
-        torch.backends.cudnn.enabled = cudnn and not recurrent
-        model.eval()
-        yield
-    finally:
-        torch.backends.cudnn.enabled = cudnn
-        for module, training in modes:  # parents first, so that each child has the last word
-            if module.training != training:
-                module.train(training)
+class _Walk:
+    """Takes the gradient of each cell, in either order, and hands it to the tallies."""
 
+    def __init__(
+        self, loss_fn: Callable[[Any], Tensor], watched: dict[str, Tensor], groups: list[list[str]]
+    ):
+        self._loss_fn, self._watched = loss_fn, watched
+        self._sketcher = Sketcher(list(watched.values()))
+        places = {name: place for place, name in enumerate(watched)}
+        self._positions = [[places[name] for name in names] for names in (watched, *groups)]
+        self.skipped = 0
+        self._begin()
 
-@contextlib.contextmanager
-def random_state_kept(model: torch.nn.Module) -> Iterator[None]:
-    """Put back the generators of torch, Python and NumPy, from which data loaders draw."""
-    devices = {p.device for p in model.parameters() if p.device.type != "cpu"}
-    device_type = next((device.type for device in devices), "cuda")
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(list(devices), device_type=device_type))
-        stack.callback(random.setstate, random.getstate())
-        if numpy_random := sys.modules.get("numpy.random"):
-            stack.callback(numpy_random.set_state, numpy_random.get_state())
-        yield
+    def _begin(self) -> None:
+        self.tallies = list(map(Tally, self._positions))
+        self.cells: list[_Cell] = []
+
+    def by_batch(self, batches: Iterable[_Batch]) -> None:
+        for batch in batches:
+            try:
+                self._add_batch(batch)
+            except NotFiniteError:
+                self.skipped += 1
+
+    def _add_batch(self, batch: _Batch) -> None:
+        if found := list(filter(None, (self._measure(batch, label) for label in batch.rows))):
+            cells, gradients = zip(*found, strict=True)
+            for tally in self.tallies:
+                tally.add_round([cell.label for cell in cells], gradients)
+            self.cells += cells
+
+    def by_class(self, batches: list[_Batch]) -> None:
+        """A batch with inf or NaN may already be in the sums, so the walk restarts without it."""
+        while (broken := self._first_broken(batches)) is not None:
+            batches = [batch for batch in batches if batch is not broken]
+            self.skipped += 1
+            self._begin()
+
+    def _first_broken(self, batches: list[_Batch]) -> _Batch | None:
+        for label in sorted({label for batch in batches for label in batch.rows}):
+            holders = [batch for batch in batches if label in batch.rows]
+            for batch in holders:
+                try:
+                    self._add_cell(batch, label, is_last=batch is holders[-1])
+                except NotFiniteError:
+                    return batch
+            for tally in self.tallies:
+                tally.end_round()
+        return None
+
+    def _add_cell(self, batch: _Batch, label: Label, is_last: bool) -> None:
+        if found := self._measure(batch, label):
+            for tally in self.tallies:
+                tally.add_cell(batch.number, found[1], is_last)
+            self.cells.append(found[0])
+
+    def _measure(self, batch: _Batch, label: Label) -> tuple[_Cell, Gradient] | None:
+        """Return None for rows that have no weight in the loss."""
+        rows = batch.rows[label]
+        loss = self._loss_fn(take_rows(batch.content, torch.tensor(rows, device="cpu"), batch.size))
+        check_loss(loss, "The result of loss_fn")
+        denominator = read_denominator(loss, len(rows))
+        if not (weight := denominator.value if denominator else len(rows)):
+            return None
+        gradient = [
+            tensor.coalesce() if tensor is not None and tensor.is_sparse else tensor
+            for tensor in gradient_of(loss, self._watched, f"class {label!r}")
+        ]
+        return _Cell(label, batch.number, loss.item(), weight, self._sketcher(gradient)), gradient

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._training.batches import labels_of
-from floodingx_ext._training.by_class import trainable_parameters
+from floodingx_ext._training.denominators import IGNORED
 from floodingx_ext._training.level_search import Reading
-from floodingx_ext._training.probe import NoPairError, probe_accordance, random_state_kept
+from floodingx_ext._training.parameters import Patterns, watched_parameters
+from floodingx_ext._training.probe import NoPairError, probe_accordance
+from floodingx_ext._training.traceless import borrowed, random_state_kept
 from floodingx_ext._utils import Group, checked_count, sum_for_model, warn_caller
 
 PROBE_BATCHES = 8
@@ -50,12 +52,14 @@ class Prober:
         count: int,
         interval: int | None,
         group: Group = None,
+        parameters: Patterns | None = None,
     ):
         if interval is None:
             if not (length := operator.length_hint(batches)):
                 raise ValueError("batches is empty, or has no length and so needs probe_every.")
             interval = probe_interval(length)
-        trainable_parameters(model)  # refuses FSDP now, not at the first probe
+        watched = watched_parameters(model, parameters)  # fails now, not at the first probe
+        self._watched = None if parameters is None else list(watched)
         self.model, self.loss_fn, self._group = model, loss_fn, group
         self.interval = checked_count(interval, "probe_every", least=1)
         self.batches = _draw(model, batches, checked_count(count, "probe_batches", least=2))
@@ -68,7 +72,9 @@ class Prober:
         if step % self.interval or not self.since_probe[1]:
             return None
         try:
-            probe = probe_accordance(self.model, self.loss_fn, self.batches)
+            probe = probe_accordance(
+                self.model, self.loss_fn, self.batches, parameters=self._watched
+            )
             own: tuple[float, ...] = (1, probe.accordance, probe.standard_error**2)
         except NoPairError as error:  # no reason to lose the run, or to leave other ranks waiting
             warn_caller(f"The probe at step {step} gave no reading: {error}")
@@ -88,8 +94,9 @@ def _draw(model: torch.nn.Module, batches: Iterable[Any], count: int) -> list[An
         )
     with random_state_kept(model):
         torch.default_generator.manual_seed(0)  # so that a resumed run probes the same batches
-        drawn = list(itertools.islice(batches, count))
+        drawn = list(itertools.islice(borrowed(batches), count))
     classes = {label for index, batch in enumerate(drawn) for label in labels_of(batch, index)}
+    classes.discard(IGNORED)
     if len(drawn) < 2 or len(classes) < 2:
         raise ValueError(
             f"The first {len(drawn)} of batches hold {len(classes)} classes, but a probe needs two "

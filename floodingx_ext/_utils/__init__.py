@@ -4,6 +4,7 @@ from floodingx_ext._utils.arguments import check_loss, check_model, checked_coun
 from floodingx_ext._utils.compiler import uncompiled
 from floodingx_ext._utils.extras import install_advice
 from floodingx_ext._utils.memory import available_bytes, describe_bytes
+from floodingx_ext._utils.names import chosen_names, matching
 from floodingx_ext._utils.processes import (
     Group,
     ddp_without_collectives,

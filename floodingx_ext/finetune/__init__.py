@@ -4,7 +4,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from floodingx_ext._utils import install_advice
-from floodingx_ext.finetune._functions import find_level, train
+from floodingx_ext.finetune._functions import MOST_CLASSES_TO_PAIR, find_level, train
 from floodingx_ext.finetune._level import reversed_steps
 from floodingx_ext.finetune._loop import run_training
 from floodingx_ext.finetune._options import (

@@ -1,20 +1,24 @@
 """``train`` and ``find_level``, which the commands of those names call."""
 
 import dataclasses
+import functools
+import itertools
 import shlex
 import sys
 from pathlib import Path
 from typing import Any
 
-from floodingx_ext._runs import join_team
-from floodingx_ext._training import LevelResult
+import torch
+
+from floodingx_ext._runs import Team, join_team
+from floodingx_ext._training import LevelResult, probe_accordance
 from floodingx_ext.data import DataSource, Splits, load_splits
 from floodingx_ext.finetune._level import choose_level, readings_in, reversed_steps
-from floodingx_ext.finetune._loop import run_training
+from floodingx_ext.finetune._loop import make_job, run_training
+from floodingx_ext.finetune._methods.flooding import probe_loss, probe_rows
 from floodingx_ext.finetune._options import READING, SAMPLING, as_flags, checked, fields_in
-from floodingx_ext.finetune._plot import draw_search
 from floodingx_ext.finetune._result import TrainResult
-from floodingx_ext.finetune._run_folder import FIRST_RUN, PLOT, StoredRun
+from floodingx_ext.finetune._run_folder import FIRST_RUN, PLOT, PROBE_PLOT, StoredRun
 from floodingx_ext.finetune._settings import (
     METHOD_DEFAULTS,
     SEARCH,
@@ -23,6 +27,7 @@ from floodingx_ext.finetune._settings import (
     make_settings,
 )
 
+MOST_CLASSES_TO_PAIR = 8  # unless asked: the pairs take two gradients' memory per class
 _OPTIONS = (
     *("dataset", "data_dir", *SAMPLING, *READING),
     *(field.name for field in dataclasses.fields(Settings)),
@@ -46,9 +51,9 @@ def train(data: Any = None, *, validation: Any = None, **options: Any) -> TrainR
 def find_level(data: Any = None, *, validation: Any = None, **options: Any) -> TrainResult:
     """Train once without flooding, and return the flood level as ``result.search.level``.
 
-    It takes the arguments of :func:`train`, but for ``method``.
+    It takes the arguments of :func:`train`, but for ``method``, and also ``class_pairs``.
     """
-    given = checked("find_level", options, [name for name in _OPTIONS if name != "method"])
+    given = checked("find_level", options, {*_OPTIONS, "class_pairs"} - {"method"})
     return _carry_out(data, validation, given | {"method": SEARCH})
 
 
@@ -66,16 +71,34 @@ def _carry_out(data: Any, validation: Any, given: dict[str, Any]) -> TrainResult
         )
         if team.is_rank_zero and stored.get("was_finished"):
             print(f"{output} already holds this run, finished.", file=sys.stderr)
-        return team.from_rank_zero(lambda: _result(stored, settings, splits, output, given))
+        result = team.from_rank_zero(lambda: _result(stored, settings, splits, output, given))
+        if settings.method == SEARCH and result.search and team.is_rank_zero:
+            result.search.plot(output / PLOT)
+            _draw_last_probe(settings, splits, output, team, given.get("class_pairs"))
+        return result
+
+
+def _draw_last_probe(
+    settings: Settings, splits: Splits, output: Path, team: Team, class_pairs: bool | None
+) -> None:
+    job = make_job(dataclasses.replace(settings, model=str(output)), splits, team)
+    model, batches = job.classifier.model, itertools.islice(probe_rows(job), settings.probe_batches)
+    if class_pairs is None:
+        class_pairs = len(splits.classes) <= MOST_CLASSES_TO_PAIR
+    try:
+        loss_fn = functools.partial(probe_loss, job)
+        probe = probe_accordance(model, loss_fn, batches, class_pairs=class_pairs, groups="layers")
+    except (ValueError, MemoryError, torch.OutOfMemoryError) as error:  # the level stands anyway
+        print(f"{PROBE_PLOT} could not be drawn: {error}", file=sys.stderr)
+    else:
+        probe.plot(output / PROBE_PLOT, class_names=model.config.id2label)
 
 
 def _result(
     stored: dict[str, Any], settings: Settings, splits: Splits, output: Path, given: dict[str, Any]
 ) -> TrainResult:
     log, found, level = StoredRun(output).events(), stored.get("search"), stored.get("flood_level")
-    if settings.method == SEARCH:
-        draw_search(stored["readings"], stored["search"], output / PLOT)
-    elif found and level is None:  # an unflooded run holds the readings of a search
+    if found and level is None and settings.method != SEARCH:  # its readings serve as a search
         found = choose_level(log, settings.rule, settings.patience, len(splits.classes))
     search = command = None
     if found:
@@ -100,7 +123,7 @@ def _result(
 def _next_command(source: DataSource, output: Path, given: dict[str, Any], level: float) -> str:
     """Return a command for the shell or, where the data is in memory, a call."""
     dropped = METHOD_DEFAULTS[SEARCH].keys() - METHOD_DEFAULTS["flooding"].keys()
-    dropped |= {"overwrite", "checkpoint_every"}
+    dropped |= {"overwrite", "checkpoint_every", "class_pairs"}
     beside = output.resolve() if output.name in ("", "..") else output
     options = {name: value for name, value in given.items() if name not in dropped} | {
         "method": "flooding",

@@ -64,7 +64,7 @@ def _replayed(readings: Sequence[Reading], patience: int, threshold: float) -> L
 
 
 def _choice(result: LevelResult, rule: str, remarks: Sequence[str]) -> dict[str, Any]:
-    figures = {key: getattr(result, key) for key in ("source", "level", "low", "high")}
+    figures = {key: getattr(result, key) for key in ("source", "level", "low", "high", "threshold")}
     return {**figures, "rule": rule, "explanation": " ".join([*remarks, result.explanation])}
 
 

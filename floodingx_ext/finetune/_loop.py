@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from floodingx_ext._runs import Progress, Team
+from floodingx_ext._training import draw_search
 from floodingx_ext.data import Splits
 from floodingx_ext.finetune._classifier import load_classifier
 from floodingx_ext.finetune._job import Job
@@ -20,7 +21,6 @@ from floodingx_ext.finetune._learner import Learner
 from floodingx_ext.finetune._level import choose_level
 from floodingx_ext.finetune._methods import METHODS, FirstRun, SecondRun
 from floodingx_ext.finetune._methods.plain import Event, Method
-from floodingx_ext.finetune._plot import draw_search
 from floodingx_ext.finetune._run_folder import FIRST_RUN, PLOT, RunFolder, StoredRun
 from floodingx_ext.finetune._schedule import Schedule
 from floodingx_ext.finetune._settings import SEARCH, Settings
@@ -78,7 +78,7 @@ def _first_run(
     def conclude() -> dict[str, Any]:
         classes = len(job.splits.classes)
         search = choose_level(StoredRun(path).events(), settings.rule, settings.patience, classes)
-        draw_search(result["readings"], search | {"threshold": job.threshold}, output / PLOT)
+        draw_search(result["readings"], search, output / PLOT)
         print(f"Flooding at {search['level']:.3g}. {search['explanation']}", file=sys.stderr)
         return search
 

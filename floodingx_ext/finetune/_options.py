@@ -21,7 +21,7 @@ CHOICES: dict[str, Collection[str]] = {
     "rule": RULES,
     "quoting": ("csv", "none"),
 }
-SWITCHES = ("overwrite", "header", "group_by_length", "shuffle")
+SWITCHES = ("overwrite", "header", "group_by_length", "shuffle", "class_pairs")
 LISTS = ("text", "label_map", "attack", "attacks", "datasets", "methods", "seeds")
 READING = tuple(field.name for field in dataclasses.fields(ReadOptions))
 SAMPLING = ("rows", "validation_rows", "validation_share", "split_seed")

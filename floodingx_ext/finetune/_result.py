@@ -6,7 +6,7 @@ from pathlib import Path
 
 from floodingx_ext._training import LevelResult
 from floodingx_ext.data import Examples
-from floodingx_ext.finetune._run_folder import PLOT
+from floodingx_ext.finetune._run_folder import PLOT, PROBE_PLOT
 from floodingx_ext.finetune._settings import SEARCH
 
 
@@ -48,6 +48,8 @@ class TrainResult:
                 "If training loss was still high, try more --epochs or a higher --learning-rate."
             )
         place = f"The curves are in {self.output / PLOT}, and the unflooded model in {self.output}."
+        if (self.output / PROBE_PLOT).exists():
+            place += f" {PROBE_PLOT} shows where the classes disagree at the last step."
         return [*lines, place]
 
     def _training_lines(self) -> list[str]:

@@ -13,6 +13,7 @@ from floodingx_ext.data import Splits
 from floodingx_ext.finetune._settings import Settings
 
 LOG, CHECKPOINT, PLOT = "log.jsonl", "checkpoint.pt", "search.png"
+PROBE_PLOT = "accordance.png"
 FIRST_RUN = "search"  # the folder, inside a run's own, of the first of two runs
 
 _SETTINGS_OF_OLDER_RUNS = {"group_by_length": False}
@@ -42,7 +43,7 @@ class StoredRun(OutputFolder):
 
     def discard(self) -> None:
         """Remove a run's own files, and none that the user has put beside them."""
-        names = [CHECKPOINT, RESULT, PLOT]
+        names = [CHECKPOINT, RESULT, PLOT, PROBE_PLOT]
         with contextlib.suppress(ValueError, FileNotFoundError):
             names += self.result()["files"]
         for name in names:

@@ -1,6 +1,10 @@
 """A Hugging Face Trainer that floods."""
 
-from collections.abc import Iterator
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -10,22 +14,50 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from floodingx_ext._training import (
     PROBE_BATCHES,
+    Denominator,
     Flooding,
+    Patterns,
     ShuffledRows,
+    check_joinable,
     fixed_level,
     probe_interval,
+    read_denominator,
 )
+from floodingx_ext._utils import sum_for_model
 
 _STATE_KEY = "floodingx_ext"
+
+
+@dataclasses.dataclass
+class _Step:
+    """The micro-batches of one optimizer step."""
+
+    size: int
+    losses: list[Tensor] = dataclasses.field(default_factory=list)
+    denominators: list[Denominator | None] = dataclasses.field(default_factory=list)
+    weight: float = 0.0  # of the micro-batches so far
+    unit: float = 0.0  # the first one's weight, which keeps float16 gradients at their usual size
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    before = dict(vars(owner))
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        if name in before:
+            vars(owner)[name] = before[name]
 
 
 class FloodingTrainer(Trainer):  # type: ignore[misc]
     """A ``Trainer`` that floods at ``flood_level``, a number or ``"auto"``.
 
-    The sign comes from the mean loss over all rows of an optimizer step, however they are split
-    by gradient accumulation. ``loss`` in the logs stays raw, and :meth:`Flooding.metrics` joins it.
-    Checkpoints carry the search. The other options are those of :class:`floodingx_ext.Flooding`,
-    which ``trainer.flooding`` is once training starts.
+    The step and its sign are those of the loss over all rows of an optimizer step, however
+    gradient accumulation splits them. ``loss`` in the logs stays raw, and :meth:`Flooding.metrics`
+    joins it. Checkpoints carry the search. The other options are those of
+    :class:`floodingx_ext.Flooding`, which ``trainer.flooding`` is once training starts.
     """
 
     def __init__(
@@ -36,6 +68,7 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
         probe_batches: int = PROBE_BATCHES,
         patience: int = 3,
         threshold: float = 0.0,
+        parameters: Patterns | None = None,
         **kwargs: Any,
     ):
         fixed_level(flood_level, "flood_level")
@@ -47,34 +80,71 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
         self._flood_level = flood_level
         self._probe_every, self._probe_batches = probe_every, probe_batches
         self._patience, self._threshold = patience, threshold
+        is_listed = parameters is None or isinstance(parameters, str)
+        self._watched = parameters if is_listed else list(parameters or ())
         self.flooding: Flooding | None = None
-        self._step_losses: list[Tensor] = []
-        self._row_weights: list[float] = []
-        self._loss_weight = 1.0
+        self._step = _Step(0)
         self.add_callback(_FloodingCallback(self))
+
+    @property
+    def _normalises_itself(self) -> bool:
+        """Such a loss divides by the whole step's ``num_items_in_batch``, and only adds up."""
+        return self.compute_loss_func is not None or bool(getattr(self, "loss_is_scaled_for_ga", 0))
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         micro_batches, items = super().get_batch_samples(epoch_iterator, *args, **kwargs)
-        if self.compute_loss_func is not None or getattr(self, "loss_is_scaled_for_ga", None):
-            return micro_batches, items  # the user's loss divides by `items` itself
+        self._step = _Step(len(micro_batches))
         # Some classifiers accept the item count and ignore it, and Trainer then adds up their
-        # means unscaled. Without the count it averages them, and we weigh each by its rows.
-        rows = [find_batch_size(batch) or 1 for batch in micro_batches]
-        self._row_weights = [count * len(rows) / sum(rows) for count in rows]
-        return micro_batches, None
+        # means unscaled. Without the count it averages them, and we correct their weights.
+        return micro_batches, items if self._normalises_itself else None
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        self._loss_weight = self._row_weights.pop(0) if self._row_weights else 1.0
-        try:
+        step = self._step
+        if self._normalises_itself:
             loss: Tensor = super().training_step(*args, **kwargs)
-        finally:
-            self._loss_weight = 1.0
-        self._step_losses.append(loss.detach().float())
-        return loss
+            step.losses.append(loss.detach().float())
+            return loss
+        with _replaced(self, "compute_loss", functools.partial(self._weighted, self.compute_loss)):
+            loss = super().training_step(*args, **kwargs)
+        step.losses.append(loss.detach())
+        if len(step.losses) < step.size:
+            return torch.zeros_like(loss)  # its weight is known only after the last micro-batch
+        if step.size > 1 and (None not in step.denominators or self._has_own_loss):
+            check_joinable(step.denominators)
+        factor = step.size * step.unit / (self._mean_over_ranks(step.weight) or math.nan)
+        if factor != 1 and math.isfinite(factor):
+            for grad in (p.grad for p in self.model.parameters() if p.grad is not None):
+                grad.mul_(factor)
+        step.losses = [torch.stack(step.losses).sum() * factor]
+        return step.losses[0]
 
-    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
-        loss = super().compute_loss(*args, **kwargs)
-        return loss if self._loss_weight == 1 else loss * self._loss_weight
+    @property
+    def _has_own_loss(self) -> bool:
+        return type(self).compute_loss is not Trainer.compute_loss
+
+    def _weighted(self, compute_loss: Callable[..., Any], model: Any, inputs: Any, **_: Any) -> Any:
+        """Weigh a micro-batch by what its mean divides by, whichever class computes that mean."""
+        step, rows = self._step, find_batch_size(inputs) or 1
+        loss, items = self._own_mean(compute_loss, model, inputs)
+        step.denominators.append(denominator := read_denominator(loss, rows))
+        weight = denominator.value if denominator else items
+        step.weight += weight
+        step.unit = step.unit or self._mean_over_ranks(weight) or 1
+        if not weight:  # the loss is 0 / 0, but other ranks wait for every parameter's gradient
+            return sum(p.sum() for p in model.parameters() if p.requires_grad) * 0
+        return loss * (weight / step.unit)
+
+    def _own_mean(self, compute_loss: Callable[..., Any], model: Any, inputs: Any) -> Any:
+        """Return the loss of these rows as if they were a whole step, and their number of items."""
+        with _replaced(self.args, "average_tokens_across_devices", False):
+            items = self._get_num_items_in_batch([inputs], self.args.device)
+            if items is None:
+                items = torch.tensor(find_batch_size(inputs) or 1, device=self.args.device)
+            return compute_loss(model, inputs, num_items_in_batch=items).mean(), items.sum().item()
+
+    def _mean_over_ranks(self, number: float) -> float:
+        total, ranks = sum_for_model((number, 1), None, self.model)
+        return total / ranks
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self.flooding is not None:
@@ -83,13 +153,12 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
         super().log(logs, *args, **kwargs)
 
     def _begin_flooding(self) -> None:
-        self._step_losses.clear()
         is_auto = self._flood_level == "auto"
         probe_every = self._probe_every
         batches = self._probe_rows() if is_auto else None
         if is_auto and probe_every is None:
             ranks = self.args.world_size
-            rows = self.args.train_batch_size * self.args.gradient_accumulation_steps * ranks
+            rows = self._train_batch_size * self.args.gradient_accumulation_steps * ranks
             probe_every = probe_interval(len(self.train_dataset) // rows)
         self.flooding = Flooding(
             self.model,
@@ -100,6 +169,7 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
             probe_batches=self._probe_batches,
             patience=self._patience,
             threshold=self._threshold,
+            parameters=self._watched,
         )
         if (saved := self.state.stateful_callbacks.get(_STATE_KEY)) is not None:
             self.flooding.load_state_dict(saved)
@@ -113,20 +183,26 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
             dataset = self._remove_unused_columns(dataset, description="probe")
         else:
             collate = self._get_collator_with_removed_columns(collate, description="probe")
-        size, seed = self.args.per_device_train_batch_size, self.args.seed + self.args.process_index
+        size = max(self._train_batch_size // max(self.args.n_gpu, 1), 1)  # auto_find_batch_size's
+        seed = self.args.seed + self.args.process_index
         return ShuffledRows(len(dataset), size, seed, lambda r: collate([dataset[i] for i in r]))
 
     def _probe_loss(self, batch: Any) -> Tensor:
         with self.compute_loss_context_manager():
-            inputs = self._prepare_inputs(dict(batch))
-            rows = find_batch_size(inputs) if self.compute_loss_func is not None else None
-            loss: Tensor = self.compute_loss(self.model, inputs, num_items_in_batch=rows)
+            loss: Tensor = self._own_mean(
+                self.compute_loss, self.model, self._prepare_inputs(batch)
+            )[0]
         return loss
 
     def _flood_step(self) -> None:
         assert self.flooding is not None
-        self.flooding.reverse_gradients(torch.stack(self._step_losses).sum())
-        self._step_losses.clear()
+        if not self._step.losses:
+            raise ValueError(
+                f"{type(self).__name__}.training_step does not call that of FloodingTrainer, which "
+                "therefore cannot see the loss. Call super().training_step, or override "
+                "compute_loss instead."
+            )
+        self.flooding.reverse_gradients(torch.stack(self._step.losses).sum())
         self._store_state()
 
     def _store_state(self) -> None:

@@ -91,8 +91,8 @@ def test_a_bad_structure_is_named(grads, error, message):
 @pytest.mark.parametrize(
     ("labels", "batches", "error", "message"),
     [
-        ([0.0, 1.0], None, TypeError, r"labels\[0\] is a float"),
-        (torch.tensor([0.0, 1.0]), None, TypeError, r"labels\[0\] is a float"),
+        ([0.5, 1.0], None, TypeError, r"labels\[0\] is a float"),
+        (torch.tensor([0.5, 1.0]), None, TypeError, r"labels\[0\] is a float"),
         (torch.eye(2).long(), None, TypeError, r"labels\[0\] is a list"),
         ([0, None], None, TypeError, r"labels\[1\] is a NoneType"),
         ([1, "1"], None, TypeError, "ints alone or strings alone"),

@@ -10,10 +10,10 @@ import torch
 import transformers
 
 from benchmarks.overfitting import plan, report
+from floodingx_ext._training import draw_search
 from floodingx_ext.finetune._learner import Learner
 from floodingx_ext.finetune._methods import METHODS
 from floodingx_ext.finetune._methods.flooding import default_probe_every
-from floodingx_ext.finetune._plot import draw_search
 from floodingx_ext.finetune._schedule import Schedule
 from floodingx_ext.finetune._settings import TRAINING_METHODS, make_settings
 from tests.finetune.helpers import (
@@ -174,6 +174,7 @@ def test_find_level_prints_a_command_that_works_as_printed(floodingx, quick, tmp
     search = result_of(tmp_path / "search")["search"]
     assert f"{search['level']:.3g} (range {search['low']:.3g} to {search['high']:.3g})" in printed
     assert (tmp_path / "search/search.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "search/accordance.png").read_bytes().startswith(b"\x89PNG")
     program, *command = shlex.split(printed.splitlines()[-1])
     assert program == "floodingx"
     floodingx(*command)

@@ -4,8 +4,11 @@ import sys
 
 import pytest
 import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
 from floodingx_ext import flood, probe_accordance
+from tests.losses import JOINABLE, UNLIKE
 from tests.training.test_flooding import script_probes
 from tests.training.test_processes import launch
 
@@ -26,6 +29,7 @@ def make_bert(dropout=0.0):
         num_attention_heads=1,
         intermediate_size=8,
         initializer_range=0.5,
+        num_labels=3,
         hidden_dropout_prob=dropout,
         attention_probs_dropout_prob=dropout,
     )
@@ -37,7 +41,9 @@ def make_rows(count):
     return [{"input_ids": row, "label": i % 2, "note": "unused"} for i, row in enumerate(ids)]
 
 
-def make_trainer(folder, level, rows, dropout=0.0, flooding=None, **arguments):
+def make_trainer(
+    folder, level, rows, dropout=0.0, flooding=None, kind=FloodingTrainer, **arguments
+):
     arguments = {
         "optim": "sgd",
         "learning_rate": RATE,
@@ -45,13 +51,14 @@ def make_trainer(folder, level, rows, dropout=0.0, flooding=None, **arguments):
         "max_grad_norm": 0,
         "logging_steps": 1,
         "save_strategy": "no",
+        "report_to": [],
         **arguments,
     }
     arguments = transformers.TrainingArguments(
-        str(folder), use_cpu=True, report_to=[], disable_tqdm=True, **arguments
+        str(folder), use_cpu=True, disable_tqdm=True, **arguments
     )
     model, options = make_bert(dropout), flooding or {}
-    return FloodingTrainer(model, arguments, train_dataset=rows, flood_level=level, **options)
+    return kind(model, arguments, train_dataset=rows, flood_level=level, **options)
 
 
 def whole_batch_loss(model, rows):
@@ -80,6 +87,93 @@ def check_one_step(folder, side, rows, **arguments):
 def test_a_step_floods_by_the_whole_batchs_mean(tmp_path, side, size, accumulation):
     arguments = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
     check_one_step(tmp_path, side, make_rows(8), **arguments)
+
+
+def own_loss_trainer(loss_of):
+    class Own(FloodingTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            logits = model(inputs["input_ids"]).logits
+            if loss_of is None:
+                total = torch.nn.functional.cross_entropy(logits, inputs["labels"], reduction="sum")
+                return total / num_items_in_batch
+            return loss_of(logits, inputs["labels"], 1.0 + inputs["input_ids"][:, 0])
+
+    return Own
+
+
+def check_any_loss(folder, name, labels, size, side, ranks=1):
+    rows = [row | {"label": y} for row, y in zip(make_rows(len(labels)), labels, strict=True)]
+    model, ids = make_bert().double(), torch.stack([row["input_ids"] for row in rows])
+    loss_of = JOINABLE.get(name, JOINABLE["smoothing" if name == "factor" else "plain"])
+    loss = loss_of(model(ids).logits, torch.tensor(labels), 1.0 + ids[:, 0])
+    if not loss.isfinite() or (name == "smoothing and class weights" and 2 in labels):
+        assume(False)
+    level = max(loss.item() + side * 1e-3, 0)
+    flood(loss, level).backward()
+    torch.optim.SGD(model.parameters(), RATE).step()
+
+    arguments = {"per_device_train_batch_size": size, "max_steps": 1}
+    arguments["gradient_accumulation_steps"] = -(-len(rows) // size // ranks)
+    arguments["label_smoothing_factor"] = 0.2 * (name == "factor")
+    kind = (
+        FloodingTrainer if name in ("model's", "factor") else own_loss_trainer(JOINABLE.get(name))
+    )
+    trainer = make_trainer(folder, level, rows, kind=kind, **arguments)
+    trainer.train()
+    torch.testing.assert_close(
+        trainer.model.state_dict(), model.float().state_dict(), atol=1e-4, rtol=1e-4
+    )
+    assert trainer.state.log_history[0]["loss"] == pytest.approx(loss.item(), abs=1e-3)
+
+
+@settings(derandomize=True, deadline=None, max_examples=80)
+@given(
+    st.sampled_from([*JOINABLE, "model's", "factor", "over the item count"]),
+    st.lists(st.sampled_from([0, 1, 2, -100]), min_size=1, max_size=17),
+    st.integers(1, 8),
+    st.sampled_from([-1, 1]),
+)
+def test_any_loss_gives_the_plain_flooded_step(tmp_path_factory, name, labels, size, side):
+    check_any_loss(tmp_path_factory.getbasetemp(), name, labels, size, side)
+
+
+def test_a_subclass_gets_the_mean_over_8_8_and_1_rows_and_an_item_count_in_probes(tmp_path):
+    check_any_loss(tmp_path, "plain", [0, 1] * 8 + [1], 8, 1)
+    own = {"kind": own_loss_trainer(None), "flooding": {"parameters": "classifier"}}
+    trainer = make_trainer(tmp_path, "auto", make_rows(32), max_steps=1, **own)
+    trainer.train()
+    model = make_bert()
+    batches = trainer.flooding._prober.batches
+    probe = probe_accordance(model, lambda b: model(**b).loss, batches, parameters="classifier.*")
+    assert trainer.flooding.search.result().history[0].accordance == pytest.approx(probe.accordance)
+
+
+def test_a_loss_that_accumulation_cannot_give_is_refused(tmp_path):
+    rows = [row | {"label": int(i > 0)} for i, row in enumerate(make_rows(4))]
+    arguments = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    trainer = make_trainer(
+        tmp_path, 0.1, rows, kind=own_loss_trainer(*UNLIKE.values()), **arguments
+    )
+    with pytest.raises(ValueError, match="different denominators"):
+        trainer.train()
+
+
+def test_the_probe_follows_a_smaller_batch_size_and_reaches_tensorboard(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    rows = [row | {"label": int(i == 0)} for i, row in enumerate(make_rows(16))]
+    arguments = {"auto_find_batch_size": True, "report_to": ["tensorboard"], "max_steps": 2}
+    trainer = make_trainer(tmp_path, "auto", rows, **arguments)
+
+    def fill_memory(_, __, inputs):
+        if len(inputs["input_ids"]) > 5:
+            raise RuntimeError("CUDA out of memory.")
+
+    trainer.model.register_forward_pre_hook(fill_memory, with_kwargs=True)
+    trainer.train()
+    readings = [reading.accordance for reading in trainer.flooding.search.result().history]
+    logged = events.EventAccumulator(str(max(tmp_path.rglob("events.*")))).Reload()
+    assert [event.value for event in logged.Scalars("train/accordance")] == pytest.approx(readings)
+    assert len(readings) == 2
 
 
 def test_auto_probes_the_model_and_logs_it(tmp_path):
@@ -128,6 +222,8 @@ if __name__ == "__main__":
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     for offset in (-1, 1):
         check_one_step(sys.argv[1], offset, make_rows(8), **options)
+    for name in ("class weights", "over the item count"):
+        check_any_loss(sys.argv[1], name, [0, 1, 1, -100, 0, 0, 0, 1], 2, 1, ranks=2)
     searching = make_trainer(sys.argv[1], "auto", make_rows(64), num_train_epochs=1)
     searching.train()
     assert len(searching.flooding.search.result().history) == 4

@@ -207,7 +207,9 @@ def test_bad_flags_are_named(floodingx, options, flags, message):
 
 def contender(*worst_by_seed):
     rights = [dict.fromkeys(("clean", "usual", "worst"), worst) for worst in worst_by_seed]
-    return Contender("x", [Trial(right, [], [], [], None, None, []) for right in rights], range(len(rights)))
+    return Contender(
+        "x", [Trial(right, [], [], [], None, None, []) for right in rights], range(len(rights))
+    )
 
 
 def test_one_lucky_seed_is_no_verdict():

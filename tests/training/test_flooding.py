@@ -15,7 +15,7 @@ from tests.reference import ROOT
 
 def script_probes(monkeypatch, values):
     readings = iter(values)
-    probe = lambda *_: Probe(next(readings), 0.01, 1.0, 8, 0)  # noqa: E731
+    probe = lambda *_, **__: Probe(next(readings), 0.01, 1.0, 8, 0)  # noqa: E731
     monkeypatch.setattr(prober, "probe_accordance", probe)
 
 

@@ -105,7 +105,11 @@ def test_batches_with_nan_are_skipped_and_two_give_no_error_bar():
         ([], ValueError, "batches cannot be probed"),
         ([make_batch([0, 1])], ValueError, "two batches and two classes"),
         ([{"x": torch.ones(2)}], TypeError, r"batches\[0\] has no labels"),
-        ([(torch.ones(2, 6), torch.ones(2))], TypeError, r"labels of batches\[0\]\[0\] is a float"),
+        (
+            [(torch.ones(2, 6), torch.ones(2) / 2)],
+            TypeError,
+            r"labels of batches\[0\]\[0\] is a float",
+        ),
     ],
 )
 def test_bad_batches(batches, error, message):

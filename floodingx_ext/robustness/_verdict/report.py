@@ -37,6 +37,7 @@ _EXPLANATION = (
     "margin, and every text that was found against another model."
 )
 _SHOWN_IN_TEXT, _SHOWN_IN_NOTEBOOK = 3, 10
+_wrapped = textwrap.TextWrapper(100, break_on_hyphens=False).fill
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,9 +72,9 @@ class Verdict:
     def __repr__(self) -> str:
         table = self._table()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [textwrap.fill(text, 100) + "\n" for text in self._opening()]
+        lines = [_wrapped(text) + "\n" for text in self._opening()]
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        lines += ["", *(textwrap.fill(text, 100) for text in (_EXPLANATION, *self.notes))]
+        lines += ["", *(_wrapped(text) for text in (_EXPLANATION, *self.notes))]
         lines += ["", self._count_of_disagreements()]
         for found in self.disagreements[:_SHOWN_IN_TEXT]:
             text = marked_as_text(found.original, found.edited or found.original)

@@ -1,0 +1,74 @@
+"""The parameters to take gradients of, and their groups."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from floodingx_ext._accordance import is_sharded
+from floodingx_ext._utils import check_model, chosen_names
+
+Parameters: TypeAlias = (
+    torch.nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
+)
+Patterns: TypeAlias = str | Iterable[str]
+Groups: TypeAlias = Literal["layers"] | Mapping[str, Patterns]
+
+
+def trainable_parameters(parameters: Parameters) -> dict[Any, Tensor]:
+    """Return each parameter that needs a gradient once, by its name or else by its position."""
+    items: Iterable[Any] = parameters  # type: ignore[assignment]
+    if isinstance(parameters, torch.nn.Module):
+        is_ddp = isinstance(parameters, DistributedDataParallel)
+        items = (parameters.get_submodule("module") if is_ddp else parameters).named_parameters()
+    elif isinstance(parameters, Mapping):
+        items = parameters.items()
+    elif isinstance(parameters, Tensor):
+        items = [parameters]
+    found: dict[int, tuple[Any, Tensor]] = {}
+    for index, item in enumerate(items):
+        name, parameter = item if isinstance(item, tuple) and len(item) == 2 else (index, item)
+        if not isinstance(parameter, Tensor):
+            raise TypeError(f"parameters[{name!r}] is a {type(parameter).__name__}, not a tensor.")
+        if is_sharded(parameter) or getattr(parameter, "_fsdp_flattened", False):
+            raise TypeError(
+                f"parameters[{name!r}] is sharded by FSDP, which gives gradients only through "
+                "backward. Run one backward per class on every rank, and pass clones of .grad to "
+                "accordance."
+            )
+        if parameter.requires_grad:
+            found.setdefault(id(parameter), (name, parameter))
+    if not found:
+        raise ValueError(
+            "parameters holds no tensor that requires a gradient. "
+            "An iterator such as model.parameters() can be used only once."
+        )
+    return dict(found.values())
+
+
+def watched_parameters(model: torch.nn.Module, patterns: Patterns | None) -> dict[str, Tensor]:
+    check_model(model)
+    trainable = trainable_parameters(model)
+    if patterns is None:
+        return trainable
+    return {name: trainable[name] for name in chosen_names(list(trainable), patterns, "parameters")}
+
+
+def names_by_group(names: Sequence[str], groups: Groups) -> dict[str, list[str]]:
+    if isinstance(groups, Mapping):
+        return {
+            title: chosen_names(names, own, f"groups[{title!r}]") for title, own in groups.items()
+        }
+    if groups != "layers":
+        raise ValueError(f'groups must be "layers" or a dict of patterns by name, not {groups!r}.')
+    layers: dict[str, list[str]] = {}
+    for name in names:
+        module = name.rpartition(".")[0] or name
+        numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", module)
+        layers.setdefault(numbered[0] if numbered else ".".join(module.split(".")[:2]), []).append(
+            name
+        )
+    return layers

@@ -1,0 +1,80 @@
+"""Flooding for Lightning. Needs the package ``lightning``."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from floodingx_ext._training import Flooding, fixed_level, probe_interval
+
+__all__ = ["FloodingCallback"]
+
+
+class FloodingCallback(Callback):  # type: ignore[misc]
+    """Floods at ``level``, a number or ``"auto"``, with one sign for each optimizer step.
+
+    ``training_step`` returns the plain loss. ``"auto"`` probes the training loader with
+    ``loss_fn(module, batch)``, which returns that loss too, but must not log. The other options are
+    those of :class:`floodingx_ext.Flooding`, which ``callback.flooding`` is once training starts.
+    """
+
+    def __init__(
+        self,
+        level: float | Literal["auto"],
+        *,
+        loss_fn: Callable[[Any, Any], Tensor] | None = None,
+        **options: Any,
+    ):
+        if fixed_level(level, "level") is None and loss_fn is None:
+            raise ValueError('level="auto" needs loss_fn(module, batch) to probe with.')
+        self._level, self._loss_fn, self._options = level, loss_fn, options
+        self.flooding: Flooding | None = None
+        self._loaded: dict[str, Any] | None = None
+        self._losses: list[Tensor] = []
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if not module.automatic_optimization or "DeepSpeed" in type(trainer.strategy).__name__:
+            raise ValueError(
+                "FloodingCallback needs automatic optimization, and .grad, which DeepSpeed hides. "
+                "With manual optimization, call Flooding.reverse_gradients before each step."
+            )
+
+        def loss_fn(batch: Any) -> Tensor:
+            assert self._loss_fn is not None
+            batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+            with trainer.precision_plugin.forward_context():
+                return self._loss_fn(module, trainer.strategy.batch_to_device(batch))
+
+        options = {"batches": trainer.train_dataloader, **self._options}
+        if "probe_every" not in options and isinstance(trainer.num_training_batches, int):
+            steps = trainer.num_training_batches // trainer.accumulate_grad_batches
+            options["probe_every"] = probe_interval(steps)
+        # A second fit of one trainer goes on where the first ended.
+        state = self._loaded or (self.state_dict() if trainer.global_step else None)
+        self.flooding = Flooding(module, self._level, loss_fn=loss_fn, **options)
+        if state:
+            self.flooding.load_state_dict(state)
+        self._loaded, self._losses = None, []
+
+    def on_before_backward(self, trainer: Trainer, _: LightningModule, loss: Tensor) -> None:
+        # Lightning has already divided the loss for accumulation, and scaled it for float16.
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        scale = scaler.get_scale() if scaler else 1
+        self._losses.append(loss.detach().float() * (trainer.accumulate_grad_batches / scale))
+
+    def on_before_optimizer_step(self, trainer: Trainer, *_: Any) -> None:
+        assert self.flooding is not None
+        losses, self._losses = self._losses, []
+        if losses:  # training_step may have returned None
+            self.flooding.reverse_gradients(float(sum(losses)) / len(losses))
+        if trainer.log_every_n_steps and (trainer.global_step + 1) % trainer.log_every_n_steps == 0:
+            metrics = self.flooding.metrics()
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=trainer.global_step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._loaded or (self.flooding.state_dict() if self.flooding else {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
