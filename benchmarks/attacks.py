@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.timing import describe_machine, markdown_table
 from examples.labelled_text import SAMPLE
-from floodingx_ext.data._examples import read_examples
+from floodingx_ext.data import read_examples
 from floodingx_ext.robustness._attacks import SUBSTITUTES, AttackSettings, ResourcePaths
 from floodingx_ext.robustness._textattack.campaign import attack_text
 from floodingx_ext.robustness._textattack.library import textattack

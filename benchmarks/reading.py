@@ -12,7 +12,7 @@ import pyarrow.parquet
 import torch
 
 from benchmarks.timing import describe_machine, markdown_table, peak_extra_megabytes, time_calls
-from floodingx_ext.data._examples import read_examples
+from floodingx_ext.data import read_examples
 
 CPU = torch.device("cpu")
 

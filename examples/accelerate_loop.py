@@ -21,7 +21,7 @@ def main(level: str, epochs: int, accumulation: int, output: Path) -> None:
     accelerator.init_trackers("logs")
     torch.manual_seed(0)
     labels = torch.arange(256) % 2
-    rows = TensorDataset(torch.randn(256, 20) + 1.5 * labels[:, None], labels)
+    rows = TensorDataset(torch.randn(256, 20) + 0.5 * labels[:, None], labels)
     loader = DataLoader(rows, 32 // accumulation // accelerator.num_processes)
     model = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 2))
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
@@ -36,7 +36,8 @@ def main(level: str, epochs: int, accumulation: int, output: Path) -> None:
         "auto" if level == "auto" else float(level),
         loss_fn=loss_fn,
         batches=loader,
-        probe_every=steps_per_epoch,
+        probe_every=steps_per_epoch // 4,
+        threshold=-0.5,  # a model this small never brings accordance up to zero
     )
     accelerator.register_for_checkpointing(flooding)  # save_state and load_state carry the search
 

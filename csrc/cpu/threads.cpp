@@ -1,6 +1,8 @@
 #include "threads.h"
 
+#ifndef _WIN32
 #include <pthread.h>
+#endif
 
 #include <atomic>
 #include <cfenv>
@@ -45,7 +47,9 @@ void drain(int64_t, int64_t, void* context) noexcept {
 }  // namespace
 
 void connect_threads(uintptr_t parallel_for) {
+#ifndef _WIN32
   if (!torch_parallel_for) pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
+#endif
   torch_parallel_for = reinterpret_cast<ParallelFor>(parallel_for);
 }
 

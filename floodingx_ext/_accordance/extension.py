@@ -21,7 +21,9 @@ __all__ = ["KERNELS_ENABLED", "native", "torch_function"]
 
 def torch_function(name: str) -> int:
     """Return the address of a function in torch's stable C ABI."""
-    function = getattr(ctypes.CDLL(torch._C.__file__), name)
+    # On Windows a library does not hand on the symbols of those that it loads.
+    windows_library = str(Path(torch.__file__).parent / "lib" / "torch_cpu.dll")
+    function = getattr(ctypes.CDLL(windows_library if os.name == "nt" else torch._C.__file__), name)
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

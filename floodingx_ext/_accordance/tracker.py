@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ from floodingx_ext._utils import (
 Key = int | str
 _Layout = tuple[Sequence[int], Sequence[int]] | None  # shape and strides, once a tensor was seen
 _TOTALS = ("within", "within_pairs", "batches", "skipped")
+# One for all trackers, since a lock inside each would keep it from being pickled or copied.
+_LOCK = threading.RLock()
 
 
 class AccordanceTracker:
@@ -82,7 +85,10 @@ class AccordanceTracker:
         """Add one batch, given as for :func:`accordance`. No reference to it is kept."""
         if torch.compiler.is_compiling():
             return uncompiled(self.update, grads, labels)
-        given = parse(grads)
+        with _LOCK:
+            self._update(parse(grads), labels)
+
+    def _update(self, given: Gradients, labels: Labels) -> None:
         values = labels_for(given, labels, "labels")
         gradients, keys = self._select(given)
         present, classes = list(dict.fromkeys(values)), index_values(values)
@@ -110,6 +116,10 @@ class AccordanceTracker:
 
     def compute(self) -> Tensor:
         """Return the mean cosine over pairs that differ in class and batch, as 0-d float32."""
+        with _LOCK:
+            return self._compute()
+
+    def _compute(self) -> Tensor:
         counts = [int(count) for count in self._counts.values()]
         pairs = (sum(counts) ** 2 - sum(c * c for c in counts)) // 2 - int(
             self._totals["within_pairs"]
@@ -166,8 +176,9 @@ class AccordanceTracker:
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the state, which ``torch.load(weights_only=True)`` can read back."""
-        sums = [[None if s is None else s.clone() for s in row] for row in self._sums.values()]
-        return {**header("AccordanceTracker", 1), **self._scalars(), "sums": sums}
+        with _LOCK:
+            sums = [[None if s is None else s.clone() for s in row] for row in self._sums.values()]
+            return {**header("AccordanceTracker", 1), **self._scalars(), "sums": sums}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a state, with what it watches. It moves to the next batch's device."""

@@ -17,7 +17,7 @@ _PLACEHOLDERS = {
     **dict.fromkeys(("data_dir", "output", "vectors", "use", "nltk_data", "wordnet"), "FOLDER"),
     **dict.fromkeys(("file", "validation_file"), "FILE"),
     **dict.fromkeys(("text", "label", "column"), "COLUMN"),
-    **dict.fromkeys(("model", "masked_lm", "encoder", "device"), "NAME"),
+    **dict.fromkeys(("model", "masked_lm", "encoder", "device", "encoding", "part"), "NAME"),
     **dict.fromkeys(("validation_share", "smoothing", "max_changed"), "SHARE"),
     **{"label_map": "LABEL=CLASS", "separator": "CHARACTER", "min_similarity": "COSINE"},
 }
@@ -34,7 +34,11 @@ def add_flags(parser: ArgumentParser, title: str, names: str, **own_help: str) -
         if name in LISTS:
             options |= {"nargs": "+", "action": "extend"}
         if name in SWITCHES:
-            options = {"action": "store_true" if name == "overwrite" else BooleanOptionalAction}
+            is_one_way = name in ("overwrite", "drop_blank")
+            options = {
+                "action": "store_true" if is_one_way else BooleanOptionalAction,
+                "default": None,
+            }
         text = own_help.get(name, HELP[name])
         group.add_argument(flag(name), help=text.replace("%", "%%"), **options)
 

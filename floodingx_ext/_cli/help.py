@@ -8,7 +8,7 @@ from floodingx_ext.robustness import (
     ResourcePaths,
 )
 
-FILE_KINDS = "a CSV, TSV, JSON lines or Parquet file of labelled texts"
+FILE_KINDS = "labelled texts (CSV, TSV, Excel, JSON, Parquet, fastText, or a folder per class)"
 ATTACK_KINDS = (
     "The first three are the paper's, and the next three are substitutes for them that are easier "
     "to install. With -margin, an attack steers by the logit margin instead of by probabilities"
@@ -28,8 +28,12 @@ HELP = {
     "text": "the column that holds the texts, or the two columns of a pair",
     "label": "the column of labels, by name or by number from 1",
     "separator": "the character between cells, or the word tab",
-    "quoting": "whether quotes enclose cells (csv) or are part of the text (none)",
+    "quoting": "whether double quotes enclose cells (csv), single quotes do (single), or quotes "
+    "are part of the text (none)",
     "header": "whether the first row names the columns",
+    "encoding": "the encoding of a text file, such as cp1252 or utf-16 (default: utf-8)",
+    "part": "the sheet of a workbook, or the key of a JSON object, that holds the rows",
+    "drop_blank": "leave out the rows whose text or label is blank, instead of stopping",
     # Training
     "method": "the training method; flooding-x-two-runs always finds a level (default: flooding-x, "
     "or flooding if --level is given)",

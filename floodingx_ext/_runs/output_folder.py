@@ -6,10 +6,12 @@ import json
 import math
 import os
 import pickle
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
+from zipfile import BadZipFile
 
 from filelock import FileLock, Timeout
 
@@ -65,19 +67,32 @@ class OutputFolder:
         """Let ``write`` fill an empty folder, then move its files in. Return their names."""
         staging = self.path / _STAGING
         shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir()
         try:
-            write(staging)
-            names = sorted(path.name for path in staging.iterdir() if path.is_file())
-            for name in names:
-                with (staging / name).open("ab") as file:
-                    flush_to_disk(file)
-                (staging / name).replace(self.path / name)
-        except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-            raise OSError(f"{self.path} could not be written to: {error}") from error
+            with self.writing():
+                staging.mkdir()
+                write(staging)
+                names = sorted(path.name for path in staging.iterdir() if path.is_file())
+                for name in names:
+                    with (staging / name).open("ab") as file:
+                        flush_to_disk(file)
+                    (staging / name).replace(self.path / name)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         return names
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # torch and safetensors each report a full disk in their own way
+            causes = f"{error} {error.__context__}"
+            if not re.search("No space|not enough space|too large|quota|unexpected pos", causes):
+                raise OSError(f"{self.path} could not be written to: {error}") from error
+            raise OSError(
+                f"{self.path} could not be written to: there is not enough disk space, or a quota "
+                "or a limit on file sizes was reached. Once there is room, the same command goes "
+                "on from what is stored."
+            ) from error
 
     def write_text(self, name: str, text: str) -> None:
         self.write_files(lambda staging: (staging / name).write_bytes(text.encode()))
@@ -86,7 +101,7 @@ class OutputFolder:
         self.write_text(name, json.dumps(content, indent=2) + "\n")
 
     def append_json(self, name: str, record: dict[str, Any]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
+        with self.writing(), (self.path / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps(without_nan(record)) + "\n")
 
     def read_json(self, name: str, kind: str, fields: list[str]) -> dict[str, Any]:
@@ -100,11 +115,11 @@ class OutputFolder:
             return list(map(json.loads, (self.path / name).read_bytes().split(b"\n")[:-1]))
 
     @contextlib.contextmanager
-    def reading(self, name: str) -> Iterator[None]:
+    def reading(self, name: str, advice: str = "") -> Iterator[None]:
         try:
             yield
-        except (ValueError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            raise ValueError(f"{self.path / name} cannot be read: {error}") from None
+        except (ValueError, RuntimeError, EOFError, pickle.UnpicklingError, BadZipFile) as error:
+            raise ValueError(f"{self.path / name} cannot be read: {error}{advice}") from None
 
 
 def flag(setting: str) -> str:

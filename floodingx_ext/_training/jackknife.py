@@ -20,20 +20,32 @@ class Sketcher:
     """Folds gradients of the given parameters, all in the same way."""
 
     def __init__(self, parameters: Sequence[Tensor]):
-        generator = torch.Generator().manual_seed(0)
-        self._device, self._signs, self._offsets = parameters[0].device, [], [0]
-        for parameter in parameters:
-            folds = parameter.numel() // _WIDTH + 1
-            signs = torch.randint(2, (folds,), generator=generator, device="cpu") * 2 - 1
-            self._signs.append(signs.to(self._device, torch.float32))
-            # Each starts where the last ended, so that small tensors do not pile up at the start.
-            self._offsets.append((self._offsets[-1] + parameter.numel()) % _WIDTH)
+        generator, self._device = torch.Generator().manual_seed(0), parameters[0].device
+        self._sizes = [parameter.numel() for parameter in parameters]
+        large = [size for size in self._sizes if size >= _WIDTH]
+        self._signs, self._offsets = [], [0]
+        for size in [*large, sum(self._sizes) - sum(large)]:  # the small ones are folded as one
+            signs = torch.randint(2, (size // _WIDTH + 1,), generator=generator, device="cpu")
+            self._signs.append((2 * signs - 1).to(self._device, torch.float32))
+            self._offsets.append((self._offsets[-1] + size) % _WIDTH)
 
     def __call__(self, gradient: Sequence[Tensor | None]) -> Tensor:
         """Return the folded gradient as a unit vector."""
         total = torch.zeros(2 * _WIDTH, dtype=torch.float32, device=self._device)
+        large, small = [], [total[:0]]
+        for tensor, size in zip(gradient, self._sizes, strict=True):
+            if size >= _WIDTH:
+                large.append(tensor)
+            else:
+                small.append(
+                    total.new_zeros(size)
+                    if tensor is None
+                    else tensor.to_dense().flatten().to(total)
+                )
         with torch.autocast(self._device.type, enabled=False):
-            for tensor, signs, offset in zip(gradient, self._signs, self._offsets, strict=False):
+            for tensor, signs, offset in zip(
+                [*large, torch.cat(small)], self._signs, self._offsets, strict=False
+            ):
                 if tensor is not None:
                     _fold(tensor.to(total), signs, total[offset : offset + _WIDTH])
         folded = total.view(2, _WIDTH).sum(0).cpu().double()

@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import TypeAlias
 
+import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import gram
@@ -106,9 +107,14 @@ def _mean(total: float, pairs: float) -> float:
 
 
 def _dots(gradients: Sequence[Gradient]) -> list[list[float]]:
-    if all(tensor is None for gradient in gradients for tensor in gradient):
-        return [[0.0] * len(gradients)] * len(gradients)
-    dots = gram(gradients)
+    # Sparse tensors go apart, since one of them would send all others down the slow path.
+    by_kind = defaultdict(list)
+    for column in zip(*gradients, strict=True):
+        if present := [tensor for tensor in column if tensor is not None]:
+            by_kind[any(tensor.is_sparse for tensor in present)].append(column)
+    dots = torch.zeros(len(gradients), len(gradients), dtype=torch.float64, device="cpu")
+    for columns in by_kind.values():
+        dots += gram(list(zip(*columns, strict=True))).cpu()
     if not dots.isfinite().all():
         raise NotFiniteError
     return dots.tolist()
@@ -117,19 +123,24 @@ def _dots(gradients: Sequence[Gradient]) -> list[list[float]]:
 def _plus_unit(total: Gradient | None, cell: Gradient, length: float) -> Gradient:
     """Add ``cell / length`` to a float32 sum, in which a sparse gradient stays sparse."""
     total = total or [None] * len(cell)
+    if not length:
+        return total
+    if not _SAFE_LENGTHS[0] < length < _SAFE_LENGTHS[1]:
+        cell, length = [None if t is None else t.double() / length for t in cell], 1.0
+    targets, terms = [], []
     for index, (old, new) in enumerate(zip(total, cell, strict=True)):
-        if new is None or not length:
+        if new is None:
             continue
-        factor = 1 / length
-        if not _SAFE_LENGTHS[0] < length < _SAFE_LENGTHS[1]:
-            new, factor = new.double() * factor, 1.0
         if old is None:
-            total[index] = new.float() * factor
-        elif old.is_sparse:
-            added = new.float() * factor + old
-            total[index] = added.coalesce() if added.is_sparse else added
+            total[index] = new.float() / length
+        elif old.is_sparse or new.is_sparse:
+            added = old.add(new.float(), alpha=1 / length) if new.is_sparse else new / length + old
+            total[index] = added.coalesce() if added.is_sparse else added.float()
         else:
-            old.add_(new.float() if new.is_sparse else new, alpha=factor)
+            targets.append(old)
+            terms.append(new)
+    if targets:
+        torch._foreach_add_(targets, terms, alpha=1 / length)
     return total
 
 

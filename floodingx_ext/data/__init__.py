@@ -1,9 +1,10 @@
 """Reads labelled texts. Only the names in ``__all__`` are public."""
 
-from floodingx_ext.data._examples import Examples, check_several_classes, label_key, read_examples
+from floodingx_ext.data._examples import Examples, check_several_classes, label_key
 from floodingx_ext.data._memory import IN_MEMORY
 from floodingx_ext.data._named import DATASETS
 from floodingx_ext.data._names import key as column_key
+from floodingx_ext.data._reading import read_examples
 from floodingx_ext.data._separated import SEPARATORS
 from floodingx_ext.data._splits import DataSource, Splits, evaluation_rows, load_splits
 from floodingx_ext.data._table import ReadOptions, shown

@@ -1,84 +1,124 @@
-"""Opens a file by its suffix: Parquet, JSON lines, or else separated text."""
+"""Opens a file by its suffix, or a folder that has a subfolder for each class."""
 
+import io
 import json
+import re
+import warnings
+import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from floodingx_ext.data._separated import read_separated
-from floodingx_ext.data._table import ReadOptions, Table, check_size, shown
+from floodingx_ext.data._bytes import Lines, decode, read_bytes
+from floodingx_ext.data._json import read_json
+from floodingx_ext.data._separated import read_cells, read_separated
+from floodingx_ext.data._table import ReadOptions, Table, check_size, chosen_part
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_MAX_KEYS = 200
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+_FASTTEXT_LINE = re.compile(r"\s*((?:__label__[^\s,;|]+(?: +|$))*)(?:, )?(.*)", re.DOTALL)
 
 
 def read_table(path: Path, options: ReadOptions) -> Table:
+    if path.is_dir():
+        return read_class_folders(path, options)
     if not path.is_file():
         raise ValueError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
-    check_size(path, path.stat().st_size)
-    if path.suffix.lower() in PARQUET_SUFFIXES:
-        table = _read_parquet(path)
-    elif path.suffix.lower() in JSON_SUFFIXES:
-        table = _read_json_lines(path)
+    content, suffix = read_bytes(path)
+    if suffix in PARQUET_SUFFIXES:
+        table = _read_parquet(str(path), content)
+    elif suffix in _WORKBOOK_SUFFIXES:
+        table = _read_workbook(str(path), content, options)
     else:
-        table = read_separated(str(path), _lines(path), options)
+        text = decode(path, content, options.encoding)
+        del content
+        if suffix in JSON_SUFFIXES:
+            table = read_json(str(path), text, suffix, options)
+        elif options.separator is None and re.match(r"\s*__label__[^\s,;|]+ ", text):
+            table = _read_fasttext(str(path), text)
+        else:
+            table = read_separated(str(path), Lines(text), options)
     if not table.rows:
         raise ValueError(f"{path} has no rows.")
     return table
 
 
-def read_text(path: Path) -> str:
+def _read_fasttext(source: str, text: str) -> Table:
+    rows, positions = [], []
+    for number, line in enumerate(Lines(text), 1):
+        if line.strip() and (match := _FASTTEXT_LINE.match(line)):
+            rows.append([match[2], [label.removeprefix("__label__") for label in match[1].split()]])
+            positions.append(number)
+    return Table(source, ["text", "label"], rows, positions)
+
+
+def read_class_folders(folder: Path, options: ReadOptions, classes: Sequence[str] = ()) -> Table:
+    """Read one text from each file, and its label from the name of the subfolder that holds it."""
+
+    def visible(parent: Path) -> list[Path]:
+        hidden = (".", "__MACOSX", "Thumbs.db", "desktop.ini")
+        return sorted(path for path in parent.glob("*") if not path.name.startswith(hidden))
+
+    subfolders = [folder / name for name in classes] or list(filter(Path.is_dir, visible(folder)))
+    paths = [path for subfolder in subfolders for path in visible(subfolder)]
+    if (nested := next(filter(Path.is_dir, paths), None)) or not paths:
+        found = f"holds the folder {nested.relative_to(folder)}" if nested else "has no such files"
+        raise ValueError(
+            f"{folder} is a folder, so it needs a subfolder for each class with a file for each "
+            f"text, but it {found}. Name a file, or the folder that holds the classes."
+        )
+    check_size(folder, sum(path.stat().st_size for path in paths))
+    rows = [[decode(p, read_bytes(p)[0], options.encoding), p.parent.name] for p in paths]
+    names = [str(path.relative_to(folder)) for path in paths]
+    return Table(str(folder), ["text", "label"], rows, range(1, len(rows) + 1), "file", files=names)
+
+
+def _read_workbook(source: str, content: bytes, options: ReadOptions) -> Table:
+    import openpyxl
+
+    sheets: dict[str, list[list[str]]] = {}
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line} is not UTF-8 text. Save it as UTF-8.") from None
+        size = sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(content)).infolist())
+    except zipfile.BadZipFile:
+        raise ValueError(
+            f"{source} is not a whole .xlsx workbook: it is damaged, encrypted, or of another "
+            "format. Save it again as .xlsx or .csv."
+        ) from None
+    check_size(f"{source}, unpacked,", size)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about styles, which are not read
+            book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # some programs state them wrongly
+                rows = [["" if v is None else str(v) for v in row] for row in sheet.values]
+                if any(map(any, rows)):
+                    sheets[sheet.title] = rows
+    except Exception as error:  # openpyxl and its XML parsers share no base class
+        raise ValueError(f"{source} cannot be read as an Excel workbook: {error}") from None
+    if not sheets:
+        raise ValueError(f"{source} is empty.")
+    return read_cells(source, sheets[chosen_part(source, list(sheets), options, "sheet")], options)
 
 
-def _lines(path: Path) -> list[str]:
-    return read_text(path).split("\n")  # splitlines would also cut at U+2028 and form feeds
-
-
-def _read_json_lines(path: Path) -> Table:
-    records: list[dict[str, Any]] = []
-    positions = []
-    for number, line in enumerate(_lines(path), 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "it is too large or too deeply nested")
-            raise ValueError(
-                f"{path}, line {number} is not JSON ({cause}). Each line must hold one object."
-            ) from None
-        if not isinstance(record, dict):
-            raise ValueError(
-                f"{path}, line {number} holds {shown(record)}, but each line must hold one object."
-            )
-        records.append(record)
-        positions.append(number)
-    # A column that is used must be in every record, so the first few name them all.
-    columns = list(dict.fromkeys(key for record in records[:20] for key in record))
-    if len(columns) > _MAX_KEYS:
-        raise ValueError(f"{path} has {len(columns):,} keys, but the limit is {_MAX_KEYS}.")
-    rows = [[record.get(column) for column in columns] for record in records]
-    return Table(str(path), columns, rows, positions)
-
-
-def _read_parquet(path: Path) -> Table:
+def _read_parquet(source: str, content: bytes) -> Table:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        file = pyarrow.parquet.ParquetFile(path)
-        check_size(f"{path}, unpacked,", file.metadata.num_rows * 8)
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
+        check_size(f"{source}, unpacked,", file.metadata.num_rows * 8)
         rows: list[list[Any]] = []
         size = 0
         for batch in file.iter_batches(1024):  # the metadata hides what dictionaries expand to
             size += batch.nbytes
-            check_size(f"{path}, unpacked,", size)
+            check_size(f"{source}, unpacked,", size)
             rows += map(list, zip(*(column.to_pylist() for column in batch.columns), strict=True))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
-    return Table(str(path), file.schema_arrow.names, rows, range(1, len(rows) + 1), unit="row")
+        stated = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+    except (pyarrow.ArrowException, OSError, json.JSONDecodeError) as error:
+        raise ValueError(f"{source} cannot be read as Parquet: {error}") from None
+    features = stated.get("info", {}).get("features", {})
+    names = {k: v["names"] for k, v in features.items() if isinstance(v, dict) and "names" in v}
+    positions = range(1, len(rows) + 1)
+    return Table(source, file.schema_arrow.names, rows, positions, "row", class_names=names)

@@ -11,6 +11,7 @@ def table_of(data: Any) -> Table:
     """The two types are told by their attributes, so that neither library need be imported."""
     if hasattr(data, "notna") and hasattr(data, "columns"):
         rows = data.astype(object).where(data.notna(), None).to_numpy().tolist()
+        rows = [[c.tolist() if hasattr(c, "tolist") else c for c in row] for row in rows]
         table = Table(DATA_FRAME, list(map(str, data.columns)), rows, _numbers(rows), unit="row")
     elif hasattr(data, "features") and hasattr(data, "to_dict"):
         table = dataset_table(data, DATASET)
@@ -27,12 +28,9 @@ def table_of(data: Any) -> Table:
 
 def dataset_table(dataset: Any, source: str) -> Table:
     columns = dataset.to_dict()
-    for name, feature in dataset.features.items():
-        if names := getattr(feature, "names", None):
-            by_number = dict(enumerate(names))
-            columns[name] = [by_number.get(number) for number in columns[name]]
+    names = {k: v.names for k, v in dataset.features.items() if getattr(v, "names", None)}
     rows = list(map(list, zip(*columns.values(), strict=True)))
-    return Table(source, list(columns), rows, _numbers(rows), unit="row")
+    return Table(source, list(columns), rows, _numbers(rows), unit="row", class_names=names)
 
 
 def _numbers(rows: list[Any]) -> range:

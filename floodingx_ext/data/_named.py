@@ -5,10 +5,12 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from floodingx_ext.data._examples import Examples, examples_of, label_key, read_examples
-from floodingx_ext.data._files import JSON_SUFFIXES, PARQUET_SUFFIXES, read_text
+from floodingx_ext.data._bytes import COMPRESSIONS
+from floodingx_ext.data._examples import Examples, label_key
+from floodingx_ext.data._files import JSON_SUFFIXES, PARQUET_SUFFIXES, read_class_folders
 from floodingx_ext.data._memory import dataset_table
-from floodingx_ext.data._table import ReadOptions, Table, shown
+from floodingx_ext.data._reading import examples_of, read_examples
+from floodingx_ext.data._table import ReadOptions, shown
 
 Split = Literal["train", "validation", "test"]
 
@@ -36,7 +38,7 @@ _FILE_WORDS = {
     "validation": {"dev", "validation", "valid", "val"},
     "test": {"test"},
 }
-_SUFFIXES = (".tsv", ".csv", ".txt", *JSON_SUFFIXES, *PARQUET_SUFFIXES)
+_SUFFIXES = (".tsv", ".csv", ".txt", *JSON_SUFFIXES, *PARQUET_SUFFIXES, *COMPRESSIONS)
 
 
 def from_hub(name: str, split: Split, options: ReadOptions) -> Examples | None:
@@ -62,8 +64,10 @@ def from_folder(name: str, folder: Path, split: Split, options: ReadOptions) -> 
     if (folder / name).is_dir():  # a folder that holds several data sets
         folder = folder / name
     if name == "imdb" and (folder / split / "pos").is_dir():
-        return conform(_read_review_files(folder / split), name)
+        table = read_class_folders(folder / split, options, ("neg", "pos"))
+        return conform(examples_of(table, options), name)
     files = [path for path in sorted(folder.iterdir()) if path.suffix.lower() in _SUFFIXES]
+    files = [p for p in files if p.suffix.lower() not in COMPRESSIONS] or files  # often a download
     words = _FILE_WORDS[split]
     found = [path for path in files if path.stem.lower() in words] or [
         path for path in files if words & set(re.split("[^a-z]", path.stem.lower()))
@@ -82,20 +86,6 @@ def from_folder(name: str, folder: Path, split: Split, options: ReadOptions) -> 
     return conform(read_examples(found[0], options), name) if found else None
 
 
-def _read_review_files(folder: Path) -> Examples:
-    """Read IMDB as its authors ship it: one review a file, in pos/ and neg/."""
-    rows = []
-    for label in ("neg", "pos"):
-        for path in sorted((folder / label).glob("*.txt")):
-            if not (text := read_text(path)).strip():
-                raise ValueError(f"{path} is empty.")
-            rows.append([text, label])
-    if not rows:
-        raise ValueError(f"{folder} has no reviews in neg/ and pos/.")
-    table = Table(str(folder), ["text", "label"], rows, range(1, len(rows) + 1), unit="review")
-    return examples_of(table, ReadOptions())
-
-
 def conform(examples: Examples, name: str) -> Examples:
     """Give a copy of a named data set the usual class names and number of texts."""
     named = DATASETS[name]
@@ -106,6 +96,11 @@ def conform(examples: Examples, name: str) -> Examples:
             f"{examples.source} has {len(examples.texts[0])} text column(s), "
             f"but {name} has {named.texts}."
         )
+    if examples.numbers:  # a copy with names of its own is matched by number
+        numbered = list(map(examples.as_stored, examples.labels))
+        if not set(map(label_key, examples.numbers)) <= set(map(label_key, named.classes)):
+            examples = dataclasses.replace(examples, labels=numbered)
+        examples = dataclasses.replace(examples, numbers={})
     first = 0
     if name == "ag_news" and "0" not in examples.labels:  # its CSV files count from 1
         if "4" not in examples.labels and examples.labels[0].isdecimal():

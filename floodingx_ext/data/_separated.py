@@ -1,4 +1,4 @@
-"""CSV and TSV: finds the separator, the header, and whether quotes are syntax or text."""
+"""CSV, TSV and sheets: finds the separator, the header, and whether quotes are syntax or text."""
 
 import csv
 import itertools
@@ -6,11 +6,14 @@ import re
 from collections.abc import Iterable, Iterator
 
 from floodingx_ext.data import _names as names
+from floodingx_ext.data._bytes import Lines
 from floodingx_ext.data._table import MAX_BYTES, ReadOptions, Table, shown
 
 SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "pipe"}
 _TITLE_LINES = 20
 _SAMPLE_LINES = 200
+_MOST_LINES_IN_A_ROW = 100_000
+_LONGEST_NAME = 1000
 _QUOTED = re.compile(r' *"[^"]*(?:""[^"]*)*" *')
 
 Records = Iterator[tuple[int, list[str]]]
@@ -22,25 +25,54 @@ class _RowError(ValueError):
         self.line = line
 
 
-def read_separated(source: str, lines: list[str], options: ReadOptions) -> Table:
+def read_separated(source: str, lines: Lines, options: ReadOptions) -> Table:
     if not any(line.strip() for line in lines):
         raise ValueError(f"{source} is empty.")
     csv.field_size_limit(MAX_BYTES)
     named = None if options.header is False else _named_header(lines, options)
-    separator = named[1] if named else options.separator or _steadiest_separator(source, lines)
+    separator = named[1] if named else options.separator
+    separator = separator or _steadiest_separator(source, lines, options.quoting)
     start = named[0] if named else _first_row(lines, separator)
     table = _parse(source, lines, start, separator, options.quoting)
-    if named or options.header or (options.header is None and _starts_with_header(table, options)):
+    above = enumerate(itertools.islice(lines, start), 1)
+    titles = [number for number, line in above if line.strip(" \t,;|")]
+    return _with_header(table, bool(named), titles, options)
+
+
+def read_cells(source: str, rows: list[list[str]], options: ReadOptions) -> Table:
+    """Read a sheet, whose cells are already apart, with the same rules for its header."""
+    filled = [(n, cells) for n, cells in enumerate(rows, 1) if "".join(cells).strip()]
+    top = [cells for _, cells in filled[:_TITLE_LINES]]
+    named = [
+        i
+        for i, cells in enumerate(top)
+        if options.header is not False and _names_both(cells, options)
+    ]
+    start = (named or [i for i, cells in enumerate(top) if sum(map(bool, cells)) > 1] or [0])[0]
+    width = max(len(cells) for _, cells in filled)
+    used = [c for c in range(width) if any(c < len(row) and row[c] for _, row in filled[start:])]
+    body = [[row[c] if c < len(row) else "" for c in used] for _, row in filled[start:]]
+    columns, numbers = [str(c + 1) for c in range(len(used))], [number for number, _ in filled]
+    table = Table(source, columns, body, numbers[start:], "row", has_header=False)
+    return _with_header(table, bool(named), numbers[:start], options)
+
+
+def _with_header(table: Table, is_named: bool, titles: list[int], options: ReadOptions) -> Table:
+    start, unit = next(iter(table.positions), 1), table.unit
+    if (
+        is_named
+        or options.header
+        or (options.header is None and _starts_with_header(table, options))
+    ):
         _take_header(table)
-    above = [number for number, line in enumerate(lines[:start], 1) if line.strip(" \t,;|")]
-    if above and not table.has_header:
+    if titles and not table.has_header:
         raise ValueError(
-            f"{source}, line {above[0]} has one cell, but the rows below have "
+            f"{table.source}, {unit} {titles[0]} has one cell, but the rows below have "
             f"{len(table.columns)}, and no header follows. Complete or remove it."
         )
-    if above:
+    if titles:
         table.notes.append(
-            f"Skipped {len(above)} line(s) above the header, which is line {start + 1}."
+            f"Skipped {len(titles)} {unit}(s) above the header, which is {unit} {start}."
         )
     return table
 
@@ -59,24 +91,29 @@ def _known_names(options: ReadOptions) -> tuple[set[str], set[str]]:
     return {*names.LABELS} | keys([options.label]), texts | keys(options.text)
 
 
-def _named_header(lines: list[str], options: ReadOptions) -> tuple[int, str] | None:
-    """Find a line that names both a label column and a text column."""
+def _names_both(cells: Iterable[str], options: ReadOptions) -> bool:
     labels, texts = _known_names(options)
+    keys = {names.key(cell) for cell in cells if cell and len(cell) < _LONGEST_NAME}
+    return bool(len(keys) > 1 and keys & labels and keys & texts)
+
+
+def _named_header(lines: Lines, options: ReadOptions) -> tuple[int, str] | None:
+    """Find a line that names both a label column and a text column."""
     filled = ((index, line) for index, line in enumerate(lines) if line.strip(" \t,;|"))
     for index, line in itertools.islice(filled, _TITLE_LINES):
         for separator in options.separator or SEPARATORS:
-            keys = {names.key(cell) for cell in _cells(line, separator)}
-            if len(keys) > 1 and keys & labels and keys & texts:
+            if _names_both(_cells(line, separator), options):
                 return index, separator
     return None
 
 
-def _steadiest_separator(source: str, lines: list[str]) -> str:
+def _steadiest_separator(source: str, lines: Lines, quoting: str | None) -> str:
     """Return the separator that cuts most of the first rows into the same number of cells."""
-    sample = lines[:_SAMPLE_LINES]
+    sample = list(itertools.islice(lines, _SAMPLE_LINES))
 
     def steadiness(separator: str) -> float:
-        quoted = [len(row) for row in csv.reader(sample, delimiter=separator) if any(row)]
+        reader = csv.reader(sample, delimiter=separator, quotechar=_quote(quoting))
+        quoted = [len(row) for row in reader if any(row)]
         plain = [line.count(separator) + 1 for line in sample if line.strip()]
         return max(
             (
@@ -92,21 +129,31 @@ def _steadiest_separator(source: str, lines: list[str]) -> str:
         raise ValueError(
             f"{source} is not a table: no tab, comma, semicolon or pipe cuts its lines into equal "
             "numbers of cells. It needs a text column and a label column; see --separator."
+            + _single_quote_advice(sample)
         )
     return best
 
 
-def _first_row(lines: list[str], separator: str) -> int:
+def _quote(quoting: str | None) -> str:
+    return "'" if quoting == "single" else '"'
+
+
+def _single_quote_advice(texts: Iterable[str]) -> str:
+    opens = any(re.search(r"(^|[\t,;|]) ?'", text) for text in texts)
+    return " If ' is this file's quote, pass --quoting single." if opens else ""
+
+
+def _first_row(lines: Lines, separator: str) -> int:
     """Pass over titles, which fill one cell and leave no quote open."""
-    for index, line in enumerate(lines[:_TITLE_LINES]):
+    for index, line in enumerate(itertools.islice(lines, _TITLE_LINES)):
         if len(_cells(line, separator)) > 1 or line.count('"') % 2:
             return index
     return 0
 
 
-def _parse(source: str, lines: list[str], start: int, separator: str, quoting: str | None) -> Table:
+def _parse(source: str, lines: Lines, start: int, separator: str, quoting: str | None) -> Table:
     def as_csv() -> Table:
-        return _collect(source, _csv_records(source, lines, start, separator), separator)
+        return _collect(source, _csv_records(source, lines, start, separator, quoting), separator)
 
     def as_plain() -> Table:
         numbered = enumerate(itertools.islice(lines, start, None), start + 1)
@@ -114,7 +161,7 @@ def _parse(source: str, lines: list[str], start: int, separator: str, quoting: s
 
     if quoting == "none":
         return as_plain()
-    if quoting == "csv" or separator != "\t":
+    if quoting or separator != "\t":
         return as_csv()
     # Tab-separated files come both ways. If every line is a whole row, quotes are syntax only
     # where all of them stand as a CSV writer would put them. In GLUE's files they do not.
@@ -132,10 +179,19 @@ def _parse(source: str, lines: list[str], start: int, separator: str, quoting: s
     return plain
 
 
-def _csv_records(source: str, lines: list[str], start: int, separator: str) -> Records:
+def _csv_records(
+    source: str, lines: Lines, start: int, separator: str, quoting: str | None
+) -> Records:
+    def fed() -> Iterator[str]:
+        for number, text in enumerate(itertools.islice(lines, start, None), start + 1):
+            if number - line > _MOST_LINES_IN_A_ROW:
+                raise csv.Error(f"a row may span at most {_MOST_LINES_IN_A_ROW:,} lines")
+            yield f"{text}\n"
+
     reader = csv.reader(
-        (f"{line}\n" for line in itertools.islice(lines, start, None)),
+        fed(),
         delimiter=separator,
+        quotechar=_quote(quoting),
         skipinitialspace=True,
         strict=True,
     )
@@ -165,7 +221,8 @@ def _collect(source: str, records: Records, separator: str) -> Table:
                 source,
                 line,
                 f"has {len(cells)} cell(s), but line {positions[0]} has {width}. A text that holds "
-                f"a {SEPARATORS.get(separator, 'separator')} or a line break needs quotes.",
+                f"a {SEPARATORS.get(separator, 'separator')} or a line break needs quotes."
+                + _single_quote_advice([*cells, *rows[0]]),
             )
         del cells[width:]
         rows.append(cells)

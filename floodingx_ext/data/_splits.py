@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from floodingx_ext.data import _named as named
-from floodingx_ext.data._examples import Examples, check_several_classes, label_key, read_examples
+from floodingx_ext.data._examples import Examples, check_several_classes, label_key
+from floodingx_ext.data._reading import read_examples
 from floodingx_ext.data._table import ReadOptions, shown
 
 
@@ -133,15 +134,23 @@ def _matched(validation: Examples, train: Examples) -> Examples:
             f"{validation.source} has the text columns {validation.text_columns}, but "
             f"{train.source} has {train.text_columns}. Name them with --text."
         )
-    known = {label_key(label): label for label in train.counts()}
+    classes = list(train.counts())
+    known = {train.as_stored(label): label for label in classes}
+    known |= {label_key(label): label for label in classes}
+    # Where both name their classes, equal numbers do not make equal classes.
+    keys = 1 if train.numbers and validation.numbers else 2
+    matches = {
+        label: next((known[key] for key in validation.spellings(label)[:keys] if key in known), "")
+        for label in validation.counts()
+    }
     for row, label in enumerate(validation.labels):
-        if label_key(label) not in known:
+        if not matches[label]:
             raise ValueError(
                 f"{validation.where(row)} has the label {shown(label)}, which training never sees: "
-                f"{train.source} has {', '.join(map(shown, list(known.values())[:20]))}."
+                f"{train.source} has {', '.join(map(shown, classes[:20]))}."
             )
-    labels = [known[label_key(label)] for label in validation.labels]
-    return dataclasses.replace(validation, labels=labels)
+    labels = [matches[label] for label in validation.labels]
+    return dataclasses.replace(validation, labels=labels, numbers=train.numbers)
 
 
 def _shuffled_by_class(examples: Examples, seed: int) -> list[list[int]]:

@@ -1,7 +1,7 @@
 """What every file format is read into, and how the user steers the reading."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 MAX_BYTES = 10**9
@@ -14,8 +14,11 @@ class ReadOptions:
     text: tuple[str, ...] = ()
     label: str | None = None
     separator: str | None = None
-    quoting: Literal["csv", "none"] | None = None
+    quoting: Literal["csv", "single", "none"] | None = None
     header: bool | None = None
+    encoding: str | None = None  # UTF-8
+    part: str | None = None  # a workbook's sheet, or a JSON object's key
+    drop_blank: bool = False
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "ReadOptions":
@@ -31,14 +34,21 @@ class Table:
     source: str
     columns: list[str]  # "1", "2" and so on where the file has no header
     rows: list[list[Any]]
-    positions: list[int] | range  # where each row starts, counted from 1
+    positions: Sequence[int]  # where each row starts, counted from 1
     unit: str = "line"
     has_header: bool = True
     separator: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
+    class_names: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)  # by column
+    files: Sequence[str] = ()  # if each row is a file
 
     def where(self, row: int) -> str:
-        return f"{self.source}, {self.unit} {self.positions[row]}"
+        return f"{self.source}, {self.listed([row])}"
+
+    def listed(self, rows: Sequence[int], most: int = 5) -> str:
+        places = [self.files[row] if self.files else self.positions[row] for row in rows[:most]]
+        more = f" and {len(rows) - most:,} more" if len(rows) > most else ""
+        return f"{self.unit}{'s' * (len(rows) > 1)} {', '.join(map(str, places))}{more}"
 
 
 def check_size(source: object, size: int) -> None:
@@ -49,7 +59,18 @@ def check_size(source: object, size: int) -> None:
         )
 
 
+def chosen_part(source: str, names: Sequence[str], options: ReadOptions, kind: str) -> str:
+    wanted = options.part
+    found = [name for name in names if wanted is None or name.casefold() == wanted.casefold()]
+    if wanted not in found and len(found) != 1:
+        cause = f"has no {kind} {shown(wanted)} with rows" if wanted else f"has several {kind}s"
+        raise ValueError(
+            f"{source} {cause}. Choose with --part: {', '.join(map(shown, names[:20]))}."
+        )
+    return wanted if wanted in found else found[0]
+
+
 def shown(value: object) -> str:
     """Quote a user's value for a message: short, and with no live control characters."""
-    text = repr(value)
+    text = repr(value[:100] if isinstance(value, str) else value)
     return text if len(text) <= 50 else f"{text[:46]}...{text[0]}"

@@ -28,6 +28,7 @@ from floodingx_ext.finetune._settings import SEARCH, Settings
 LOG_EVERY = 50
 _CHECKPOINT_SECONDS = 60
 _WORK_PER_CHECKPOINT = 20  # so that saving takes at most 5% of the time
+_BYTES_PER_TOKEN, _BYTES_OF_SMALL_FILES = 150, 1 << 16  # more than saving takes beside the weights
 
 
 def make_job(settings: Settings, splits: Splits, team: Team) -> Job:
@@ -107,7 +108,12 @@ class _Loop:
     def run(self) -> dict[str, Any]:
         learner, job = self._learner, self._job
         self._introduce()
-        with contextlib.closing(self._progress), _stop_requests() as stop:
+        room = (
+            self._folder.room_kept(self._model_bytes())
+            if job.team.is_rank_zero
+            else contextlib.nullcontext()
+        )
+        with contextlib.closing(self._progress), room, _stop_requests() as stop:
             while True:
                 self._step()
                 if learner.steps_done == job.schedule.steps or learner.method.is_done():
@@ -185,10 +191,19 @@ class _Loop:
     def _save_checkpoint(self) -> None:
         started = time.monotonic()
         state = {"learner": self._learner.state_dict(), "seconds": self._seconds}
-        self._folder.save_checkpoint(state)
+        try:
+            self._folder.save_checkpoint(state)
+        except OSError as error:  # the run can still finish, in the room that is kept for it
+            self._progress.say(f"Warning: this checkpoint is left out. {error}")
         now = time.monotonic()
         pause = max(_CHECKPOINT_SECONDS, _WORK_PER_CHECKPOINT * (now - started))
         self._next_checkpoint = now + pause
+
+    def _model_bytes(self) -> int:
+        classifier = self._job.classifier
+        weights = sum(parameter.nbytes for parameter in classifier.model.parameters())
+        tokenizer = _BYTES_PER_TOKEN * len(classifier.tokenizer)
+        return _BYTES_OF_SMALL_FILES + (weights + tokenizer) * self._learner.method.keeps_model
 
     def _save_model(self, path: Path) -> None:
         if not self._learner.method.keeps_model:

@@ -19,9 +19,9 @@ CHOICES: dict[str, Collection[str]] = {
     **dict.fromkeys(("method", "methods"), TRAINING_METHODS),
     "precision": PRECISIONS,
     "rule": RULES,
-    "quoting": ("csv", "none"),
+    "quoting": ("csv", "single", "none"),
 }
-SWITCHES = ("overwrite", "header", "group_by_length", "shuffle", "class_pairs")
+SWITCHES = ("overwrite", "header", "drop_blank", "group_by_length", "shuffle", "class_pairs")
 LISTS = ("text", "label_map", "attack", "attacks", "datasets", "methods", "seeds")
 READING = tuple(field.name for field in dataclasses.fields(ReadOptions))
 SAMPLING = ("rows", "validation_rows", "validation_share", "split_seed")

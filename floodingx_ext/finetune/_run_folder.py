@@ -1,7 +1,9 @@
 """A training run's files. The log is cut back to the checkpoint, so a kill loses only time."""
 
 import contextlib
-from collections.abc import Callable
+import json
+import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from floodingx_ext.finetune._settings import Settings
 LOG, CHECKPOINT, PLOT = "log.jsonl", "checkpoint.pt", "search.png"
 PROBE_PLOT = "accordance.png"
 FIRST_RUN = "search"  # the folder, inside a run's own, of the first of two runs
+_RESERVE = ".reserved"
 
 _SETTINGS_OF_OLDER_RUNS = {"group_by_length": False}
 
@@ -55,6 +58,7 @@ class RunFolder(StoredRun):
     def __init__(self, path: Path, settings: Settings, splits: Splits, overwrite: bool):
         super().__init__(path)
         self.overwrite = overwrite
+        self._unwritten_log = b""
         self._description = {
             **header("RunSettings", 1),
             "settings": settings.applicable(),
@@ -96,7 +100,9 @@ class RunFolder(StoredRun):
             (self.path / LOG).write_bytes(b"")
             self.log({"event": "start", **header("RunLog", 1)})
             return None
-        with self.reading(CHECKPOINT):
+        advice = " To train again from the start, delete that file or pass --overwrite."
+        with self.reading(CHECKPOINT, advice):
+            _check_archive(self.path / CHECKPOINT)
             checkpoint: dict[str, Any] = torch.load(self.path / CHECKPOINT, map_location="cpu")
             check_state(checkpoint, "RunCheckpoint", 1, ["log_bytes", "learner", "seconds"])
         with (self.path / LOG).open("ab") as log:
@@ -104,9 +110,28 @@ class RunFolder(StoredRun):
         return checkpoint
 
     def log(self, event: dict[str, Any]) -> None:
-        self.append_json(LOG, event)
+        self._unwritten_log += f"{json.dumps(without_nan(event))}\n".encode()
+        with contextlib.suppress(OSError):  # a full disk is no reason to stop training
+            self._write_log()
+
+    def _write_log(self) -> None:
+        with self.writing(), (self.path / LOG).open("ab", buffering=0) as log:
+            while self._unwritten_log:
+                self._unwritten_log = self._unwritten_log[log.write(self._unwritten_log) :]
+
+    @contextlib.contextmanager
+    def room_kept(self, size: int) -> Iterator[None]:
+        """Hold the disk space for the model while it trains, or fail before any work is done."""
+        try:
+            with self.writing(), (self.path / _RESERVE).open("wb") as file:
+                for start in range(0, size, len(block := bytes(1 << 20))):
+                    file.write(block[: size - start])
+            yield
+        finally:
+            (self.path / _RESERVE).unlink(missing_ok=True)
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
+        self._write_log()
         with (self.path / LOG).open("ab") as log:
             flush_to_disk(log)
             state = {**header("RunCheckpoint", 1), "log_bytes": log.tell(), **state}
@@ -114,8 +139,20 @@ class RunFolder(StoredRun):
 
     def finish(self, save_model: Callable[[Path], None], result: dict[str, Any]) -> dict[str, Any]:
         """Save the model. The result comes last: it is what marks a run as finished."""
+        self._write_log()
         files = self.write_files(save_model)
         result = without_nan({**header("RunResult", 1), **result, "files": files})
         self.write_json(RESULT, result)
         (self.path / CHECKPOINT).unlink(missing_ok=True)
         return result
+
+
+def _check_archive(path: Path) -> None:
+    """``torch.load`` does not look at the checksums that ``torch.save`` wrote."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            is_whole = archive.testzip() is None
+    except (zipfile.BadZipFile, OSError, NotImplementedError):
+        raise ValueError("it is cut short or damaged.") from None
+    if not is_whole:
+        raise ValueError("it is damaged, as its checksums show.")

@@ -92,14 +92,18 @@ def output_indices(
     by_name = {label_key(label): index for index, label in enumerate(victim.classes)}
     by_number = {str(index): index for index in range(len(victim.classes))}
     mapped = {label_key(label): label_key(output) for label, output in label_map.items()}
-    keys = {label: label_key(label) for label in examples.counts()}
-    if unknown := mapped.keys() - keys.values():
+    keys = {label: examples.spellings(label) for label in examples.counts()}
+    if unknown := mapped.keys() - {key for own in keys.values() for key in own}:
         raise ValueError(f"--label-map names {shown(min(unknown))}, which {examples.source} lacks.")
-    targets = {label: mapped.get(key, key) for label, key in keys.items()}
     # Numbers are positions only for a model whose own names are not numbers, such as 1 to 4.
     known = by_name if any(name.isdecimal() for name in by_name) else by_name | by_number
     if victim.classes == [f"LABEL_{index}" for index in range(len(usual_order))]:
         known |= {label_key(label): index for index, label in enumerate(usual_order)}
+    targets = {
+        label: next((mapped[key] for key in own if key in mapped), None)
+        or next((key for key in own if key in known), own[0])
+        for label, own in keys.items()
+    }
     for row, label in enumerate(examples.labels):
         if targets[label] not in known:
             raise ValueError(

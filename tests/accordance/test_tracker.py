@@ -1,9 +1,11 @@
 """AccordanceTracker against the definition over all stored gradients."""
 
+import copy
 import gc
 import io
 import math
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -209,3 +211,14 @@ def test_a_foreign_or_damaged_state_is_refused(damage, message):
     damage(state)
     with pytest.raises(ValueError, match=message):
         AccordanceTracker().load_state_dict(state)
+
+
+def test_updates_from_several_threads_all_count():
+    batches = [random_grads(2, [(70_000,)]) for _ in range(4)]
+    serial, shared = AccordanceTracker(), copy.deepcopy(AccordanceTracker())
+    for grads in batches * 50:
+        serial.update(grads, [0, 1])
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda grads: [shared.update(grads, [0, 1]) for _ in range(50)], batches))
+    assert shared.batches == 200
+    assert_near(shared.compute(), serial.compute())

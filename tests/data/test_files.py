@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from floodingx_ext.data import _table as table
-from floodingx_ext.data._examples import read_examples
+from floodingx_ext.data import read_examples
 from floodingx_ext.data._table import ReadOptions
 from tests.reference import run_python
 
@@ -185,7 +185,7 @@ def test_columns_are_chosen(read, header, row, options, texts, label):
         ("a.jsonl", '{"text": "a\\ud83d", "label": 1}', "surrogate"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": ', "line 2 is not JSON"),
         ("a.jsonl", "[" * 100_000, "line 1 is not JSON"),
-        ("a.json", '[{"text": "a", "label": 1}]', "each line must hold one object"),
+        ("a.json", '[["a", 1]]', "each row must hold one object"),
         ("a.parquet", "text,label\n", "cannot be read as Parquet"),
     ],
     ids=lambda value: str(value)[:30],

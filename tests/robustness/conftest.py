@@ -15,6 +15,7 @@ def resource_folder(tmp_path_factory):
 
 @pytest.fixture
 def resource_flags(resource_folder, small_model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", stand_ins.TENSORFLOW)
     monkeypatch.setitem(sys.modules, "tensorflow_hub", stand_ins.TensorFlowHub)
     return [
         f"--vectors={resource_folder}/word_embeddings/paragramcf",

@@ -1,8 +1,11 @@
 """Made-up resources in the real ones' formats, over the small model's vocabulary."""
 
+import importlib.machinery
+import importlib.util
 import json
 import pickle
 import zlib
+from unittest import mock
 
 import numpy
 import torch
@@ -80,6 +83,10 @@ def write_all(folder):
     write_nltk_data(folder / "nltk_data")
     write_masked_lm(folder / "bert-base-uncased")
     return folder
+
+
+TENSORFLOW = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("tensorflow", None))
+TENSORFLOW.config = mock.Mock()
 
 
 class TensorFlowHub:

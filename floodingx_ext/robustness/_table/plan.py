@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from floodingx_ext._runs import Team, choose_device
-from floodingx_ext.data import DataSource, evaluation_rows, load_splits
-from floodingx_ext.finetune import Settings, fields_in, settings_for_each
+from floodingx_ext.data import DATASETS, DataSource, evaluation_rows, load_splits
+from floodingx_ext.finetune import READING, Settings, fields_in, settings_for_each
 from floodingx_ext.robustness._attacks import ResourcePaths
 from floodingx_ext.robustness._options import attack_settings
 from floodingx_ext.robustness._table.files import write_tables
@@ -52,7 +52,9 @@ class DataPlan:
         source, column = self.source, self.options.get("column")
         if source.dataset and not source.file and not source.validation_file:
             examples = evaluation_rows(source)
-            splits = load_splits(source)
+            is_validation = DATASETS[source.dataset].has_validation or source.validates_on_test
+            validation = examples if is_validation else None  # or the file would be read twice
+            splits = load_splits(dataclasses.replace(source, validation_file=validation))
         else:  # all validation rows may be attacked, however few of them training looks at
             splits = load_splits(dataclasses.replace(source, validation_rows=None))
             examples, splits = splits.validation, splits.validated_on(source.validation_rows)
@@ -79,7 +81,7 @@ def table_plans(given: Mapping[str, Any], output: Path) -> list[DataPlan]:
     file, validation = given.get("file"), given.get("validation_file")
     if validation and not file:
         raise ValueError("--validation-file needs --file.")
-    named = _without(given, ("text", "label", "separator", "quoting", "header"))
+    named = _without(given, READING)
     plans = [
         DataPlan.of(None, None, named | {"dataset": name}, preset)
         for name in dict.fromkeys(given.get("datasets") or (() if file else PAPER_DATASETS))

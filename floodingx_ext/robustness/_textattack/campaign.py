@@ -64,7 +64,10 @@ class Campaign:
             "settings": {
                 **self.settings.applicable(self.resources.paths),
                 "column": BOTH if column is None else column + 1,
-                "label_map": {label: self.victim.classes[i] for label, i in indices.items()},
+                "label_map": {
+                    examples.as_stored(label): self.victim.classes[i]
+                    for label, i in indices.items()
+                },
             },
             "attacked_column": self.targets.column_name,
             "max_length": self.victim.max_length,

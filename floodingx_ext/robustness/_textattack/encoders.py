@@ -1,5 +1,6 @@
 """The models that an attack consults besides its victim. Both remember what they have seen."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
@@ -48,8 +49,11 @@ def mean_pooled_encoder(name: str, device: torch.device) -> Encode:
 
 
 def universal_sentence_encoder(location: str) -> Encode:
+    import tensorflow
     import tensorflow_hub
 
+    with contextlib.suppress(RuntimeError):  # too late, if the caller has used TensorFlow already
+        tensorflow.config.set_visible_devices([], "GPU")  # or it takes all of the GPU's memory
     model = tensorflow_hub.load(location)
 
     def encode(texts: list[str]) -> Tensor:

@@ -36,3 +36,8 @@ textattack = _import_textattack()
 # For every candidate, TextAttack splits each word of the text again, twice.
 _words = functools.lru_cache(2**16)(textattack.shared.utils.words_from_text)
 textattack.shared.attacked_text.words_from_text = lambda text: list(_words(text))
+
+
+def use_device(device: object) -> None:
+    """Do what ``TA_DEVICE`` does, which TextAttack reads only at its import."""
+    textattack.shared.utils.device = textattack.shared.utils.misc.device = device

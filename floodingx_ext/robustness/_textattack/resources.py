@@ -10,9 +10,10 @@ import numpy
 import torch
 
 from floodingx_ext._runs import quiet_transformers
+from floodingx_ext._utils import install_advice
 from floodingx_ext.robustness._attacks import ATTACKS, SUBSTITUTES, AttackSettings, ResourcePaths
 from floodingx_ext.robustness._textattack import encoders
-from floodingx_ext.robustness._textattack.library import textattack
+from floodingx_ext.robustness._textattack.library import textattack, use_device
 from floodingx_ext.robustness._textattack.wordnet import WordNet
 
 _USE_ADDRESS = "https://tfhub.dev/google/universal-sentence-encoder"
@@ -37,8 +38,8 @@ _ADVICE = {
     ),
     "use": (
         "The Universal Sentence Encoder",
-        f"Run: pip install tensorflow tensorflow_hub. It then comes from {_USE_ADDRESS}, or from "
-        "the folder that --use names.",
+        f"{install_advice('paper-attacks')} It then comes from {_USE_ADDRESS}, or from the folder "
+        "that --use names.",
     ),
     "wordnet": (
         "WordNet",
@@ -57,6 +58,7 @@ class Resources:
         self, attacks: Iterable[AttackSettings], paths: ResourcePaths, device: torch.device
     ):
         quiet_transformers()
+        use_device(device)
         self.paths, self._device = paths, device
         if paths.nltk_data is not None:
             nltk.data.path.insert(0, str(paths.nltk_data.resolve()))
