@@ -13,6 +13,7 @@ endif()
 enable_language(CXX)
 
 option(FLOODINGX_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
+option(FLOODINGX_WITHOUT_PYTHON "Build the CPU kernels alone, as for another processor" OFF)
 set(FLOODINGX_TEST_DIR "" CACHE PATH "Where to build the tests' native programs, if at all")
 include(csrc/cuda/toolchain.cmake)
 
@@ -27,24 +28,19 @@ if(FLOODINGX_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-# Everything but the choice of backends, which the tests' emulated module makes differently.
+# All that needs no Python.
 add_library(core STATIC
   csrc/cells.cpp
-  csrc/gather.cpp
   csrc/plan.cpp
-  csrc/tensor_view.cpp
   csrc/cpu/cpu_backend.cpp
   csrc/cpu/dispatch.cpp
+  csrc/cpu/panels.cpp
   csrc/cpu/products.cpp
   csrc/cpu/sweep.cpp
   csrc/cpu/threads.cpp)
-target_link_libraries(core PUBLIC pybind11::module Threads::Threads)
-add_library(binding OBJECT csrc/module.cpp)
-target_link_libraries(binding PUBLIC core)
+target_link_libraries(core PUBLIC Threads::Threads)
 
 function(add_cpu_kernels isa)
   add_library(kernels_${isa} OBJECT csrc/cpu/kernels.cpp)
@@ -59,8 +55,25 @@ endfunction()
 add_cpu_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
-  target_compile_definitions(core PRIVATE FLOODINGX_HAS_AVX2)
+  add_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  target_compile_definitions(core PRIVATE FLOODINGX_IS_X86)
 endif()
+
+if(FLOODINGX_TEST_DIR)
+  add_executable(kernel_test tests/native/kernel_test.cpp)
+  target_include_directories(kernel_test PRIVATE csrc)
+  target_link_libraries(kernel_test PRIVATE core)
+  set_target_properties(kernel_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${FLOODINGX_TEST_DIR})
+endif()
+if(FLOODINGX_WITHOUT_PYTHON)
+  return()
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+# Everything but the choice of backends, which the tests' emulated module makes differently.
+add_library(binding OBJECT csrc/module.cpp csrc/gather.cpp csrc/tensor_view.cpp)
+target_link_libraries(binding PUBLIC core pybind11::module)
 
 function(add_native_module name)
   # NO_EXTRAS: link-time optimisation could mix code for different instruction sets.
@@ -70,7 +83,8 @@ endfunction()
 
 add_native_module(_native csrc/backends.cpp)
 if(cuda_build)
-  target_sources(_native PRIVATE csrc/cuda/cuda_backend.cu csrc/cuda/launch_plan.cpp)
+  target_sources(_native PRIVATE csrc/cuda/cuda_backend.cu csrc/cuda/self_check.cu
+    csrc/cuda/launch_plan.cpp)
   target_compile_definitions(_native PRIVATE FLOODINGX_HAS_CUDA)
   # Our static CUDA runtime must not stand in for torch's, nor the other way round.
   target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)

@@ -16,7 +16,7 @@ def _medians(case: dict[str, Any]) -> dict[str, float]:
 def _summary_row(case: dict[str, Any]) -> list[str]:
     times = _medians(case)
     ours, floor = times.pop(OURS), times.pop(FLOOR)
-    best = min(times, key=times.__getitem__)
+    best = min((name for name in times if OURS not in name), key=times.__getitem__)
     return [case["case"], f"{ours:.3g}", f"{ours / floor:.2f}", best, f"{times[best] / ours:.2f}"]
 
 

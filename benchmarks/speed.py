@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from benchmarks.floor import read_floor
 from benchmarks.gradients import bert_gradients
-from benchmarks.peers import few_gradient_peers, float64_accordance, many_gradient_peers
+from benchmarks.peers import Peers, few_gradient_peers, float64_accordance, many_gradient_peers
 from benchmarks.report import FLOOR, OURS, plot, tables
-from benchmarks.timing import describe_machine, peak_extra_megabytes, time_calls
-from floodingx_ext import accordance
+from benchmarks.timing import Call, describe_machine, peak_extra_megabytes, time_calls
+from floodingx_ext import accordance, gram
+from floodingx_ext._accordance import native
 
 
 class Case(NamedTuple):
@@ -26,10 +28,15 @@ class Case(NamedTuple):
 
 
 FULL = [
-    *(Case("base", 2), Case("base", 4), Case("base", 8), Case("base", 2, torch.bfloat16)),
-    *(Case("tiny", 2), Case("micro", 2)),
-    *(Case("micro", 128), Case("micro", 512), Case("micro", 1280)),
+    *(
+        Case("base", count, dtype)
+        for dtype in (torch.float32, torch.bfloat16)
+        for count in (2, 4, 8)
+    ),
+    *(Case("tiny", 2), Case("tiny", 16), Case("tiny", 64)),
+    *(Case("micro", 2), Case("micro", 128), Case("micro", 1280)),
 ]
+GRAM_SHAPES = [(256, 65_536), (1024, 32_768)]
 QUICK = [Case("tiny", 2), Case("micro", 32)]
 
 
@@ -48,10 +55,44 @@ def measure(case: Case, args: argparse.Namespace) -> dict[str, Any]:
         peers = many_gradient_peers(tensors, compiled=not args.quick)
     del listed
 
-    contenders = {OURS: lambda: accordance(grads, labels), **peers}
-    errors = {name: abs(call().item() - expected) for name, call in contenders.items()}
-    calls = {FLOOR: read_floor(tensors), **contenders}
-    size = sum(tensor.nbytes for tensor in tensors)
+    ours = _on_each_instruction_set(lambda: accordance(grads, labels), args.device)
+    errors = {name: abs(call().item() - expected) for name, call in (ours | peers).items()}
+    calls = {FLOOR: read_floor(tensors), **ours, **peers}
+    return {"case": str(case), "accordance": expected, **_timed(calls, errors, tensors, args)}
+
+
+def measure_gram(count: int, length: int, args: argparse.Namespace) -> dict[str, Any]:
+    """The error is the largest of any product, over the norms of its two rows."""
+    rows = torch.randn(count, length, device=args.device) + 0.5
+    exact = rows.double() @ rows.double().T
+    scale = exact.diagonal().sqrt().outer(exact.diagonal().sqrt())
+    ways = _on_each_instruction_set(lambda: gram(rows), args.device)
+    ways["x @ x.T"] = lambda: rows @ rows.T
+    errors = {name: ((call() - exact) / scale).abs().max().item() for name, call in ways.items()}
+    timed = _timed({FLOOR: read_floor([rows]), **ways}, errors, [rows], args)
+    return {"case": f"gram, {count:,} x {length:,} float32", **timed}
+
+
+def _on_each_instruction_set(call: Callable[[], Tensor], device: torch.device) -> Peers:
+    usual = native.instruction_set()
+
+    def on_avx2() -> Tensor:
+        native.select_instruction_set("avx2")
+        result = call()
+        native.select_instruction_set(usual)
+        return result
+
+    has_two = usual == "avx512" and device.type == "cpu"
+    return {OURS: call, f"{OURS} on AVX2": on_avx2} if has_two else {OURS: call}
+
+
+def _timed(
+    calls: Mapping[str, Call],
+    errors: Mapping[str, float],
+    read: list[Tensor],
+    args: argparse.Namespace,
+) -> dict[str, Any]:
+    size = sum(tensor.nbytes for tensor in read)
     rows = {
         name: {
             "milliseconds": timing._asdict(),
@@ -61,7 +102,7 @@ def measure(case: Case, args: argparse.Namespace) -> dict[str, Any]:
         }
         for name, timing in time_calls(calls, args.device, 3 if args.quick else 21).items()
     }
-    return {"case": str(case), "bytes": size, "accordance": expected, "contenders": rows}
+    return {"bytes": size, "contenders": rows}
 
 
 def host_microseconds_per_tensor(device: torch.device) -> float:
@@ -92,6 +133,8 @@ def main() -> None:
         print(f"Measuring {case}", flush=True)
         results["cases"].append(measure(case, args))
         stem.with_suffix(".json").write_text(json.dumps(results, indent=1) + "\n")
+    results["cases"] += [measure_gram(*shape, args) for shape in GRAM_SHAPES if not args.quick]
+    stem.with_suffix(".json").write_text(json.dumps(results, indent=1) + "\n")
     stem.with_suffix(".md").write_text(tables(results))
     print(tables(results))
     plot(results, stem.with_suffix(".png"))

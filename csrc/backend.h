@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 
 #include "cells.h"
 
@@ -20,9 +21,10 @@ class Backend {
   virtual void matrix(const Operands& operands, MatrixKind kind, Output output) = 0;
   // Writes one value.
   virtual void accordance(const Operands& operands, const Cells& cells, Output output) = 0;
-  // Writes the batch's accordance (0 for one class). Unless that is NaN, also adds each cell to its
-  // class's Operands::sums.
-  virtual void accumulate(const Operands& operands, const Cells& cells, Output output) = 0;
+  // Writes the batch's accordance (0 for one class) and books it. Unless it is NaN, also adds each
+  // cell to its class's Operands::sums. The ledger's slots lie on the host.
+  virtual void accumulate(const Operands& operands, const Cells& cells, Ledger ledger,
+                          Output output) = 0;
 };
 
 // Where a call runs.
@@ -33,7 +35,10 @@ struct Placement {
   std::function<void*(int64_t words)> allocate;
 };
 
-// Null where this build has no kernel for the device.
+// Why the device has no working kernel; empty if it has one.
+std::string kernel_fault(int32_t device_type, int32_t device_index);
+
+// Null where the device has no working kernel.
 std::unique_ptr<Backend> backend_for(Placement placement);
 
 // The CUDA version and architectures that were built; empty without CUDA.

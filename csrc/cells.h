@@ -49,14 +49,32 @@ FX_SHARED double sum_over_pairs(const PairShares& shares, int64_t count, const d
   return total;
 }
 
-// Where a sum over pairs goes, as their mean.
+// A tracker's running totals, which stay on the device so that nobody waits for it.
+struct Ledger {
+  enum : int64_t { kWithin, kWithinPairs, kBatches, kSkipped, kCounts };
+  double* values = nullptr;        // those four, then the number of batches that held each class
+  const int64_t* slots = nullptr;  // for each class of this batch, its place among the counts
+  int64_t classes = 0;
+};
+
+// Where a sum over pairs goes: as their mean, and into the ledger if there is one.
 struct Mean {
   Output output;
   double pairs;
+  Ledger ledger{};
 };
 
-FX_SHARED void store(Mean mean, double total) {
-  store(mean.output, 0, clamp_cosine(total / (mean.pairs > 0 ? mean.pairs : 1)));
+FX_SHARED void store(const Mean& mean, double total) {
+  const double value = clamp_cosine(total / (mean.pairs > 0 ? mean.pairs : 1));
+  store(mean.output, 0, value);
+  double* const totals = mean.ledger.values;
+  if (!totals) return;
+  totals[is_finite(value) ? Ledger::kBatches : Ledger::kSkipped] += 1;
+  if (!is_finite(value)) return;
+  totals[Ledger::kWithin] += value * mean.pairs;
+  totals[Ledger::kWithinPairs] += mean.pairs;
+  for (int64_t c = 0; c < mean.ledger.classes; ++c)
+    totals[Ledger::kCounts + mean.ledger.slots[c]] += 1;
 }
 
 }  // namespace floodingx

@@ -66,6 +66,7 @@ class Gatherer {
   Gatherer(int64_t count, int64_t parameters, const py::tuple& sums) : sums_(sums) {
     operands().classes = static_cast<int64_t>(sums.size());
     operands().sums.resize(sums.size() * parameters);
+    operands().segments.reserve(parameters);
     operands().count = count;
     operands().parameters = parameters;
   }
@@ -77,10 +78,10 @@ class Gatherer {
     const TensorView row = first_row_of(*view);
     if (!is_dense(row) || !add_sums(parameter, row, element_count(row))) return false;
     if (const int64_t length = element_count(row)) {
-      const void** addresses = add_segment(parameter, view->dtype, 0, length);
-      for (int64_t g = 0; g < operands().count; ++g) {
-        addresses[g] = view->data + g * view->strides[0] * size_of(view->dtype);
-      }
+      const int64_t entry = static_cast<int64_t>(operands().addresses.size());
+      const int64_t stride = operands().count > 1 ? view->strides[0] * size_of(view->dtype) : 0;
+      operands().segments.push_back({length, 0, entry, 0, parameter, view->dtype, stride});
+      operands().addresses.push_back(view->data);
     }
     return true;
   }

@@ -31,6 +31,11 @@ class Call {
   const Operands& operands() const { return gathered_->operands; }
   DType cosine_dtype() const { return operands().has_float64 ? DType::kFloat64 : DType::kFloat32; }
 
+  bool is_flat_beside_operands(const TensorView& view, DType dtype) const {
+    return view.dtype == dtype && !(view.device != gathered_->device) && view.ndim == 1 &&
+           view.strides[0] == 1;
+  }
+
   // Calls compute(backend, output) on a new flat tensor of `size` values.
   template <class Compute>
   py::object run(int64_t size, DType dtype, Compute&& compute) {
@@ -46,8 +51,7 @@ class Call {
   std::pair<py::object, void*> new_tensor(int64_t size, DType dtype) const {
     py::object tensor = allocate_(gathered_->example, size, dtype == DType::kFloat64);
     const std::optional<TensorView> view = view_of(tensor);
-    if (!view || view->dtype != dtype || view->device != gathered_->device || view->ndim != 1 ||
-        view->shape[0] != size || view->strides[0] != 1) {
+    if (!view || !is_flat_beside_operands(*view, dtype) || view->shape[0] != size) {
       throw py::value_error(
           "torch gave no real memory for the result. Call floodingx_ext outside fake-tensor "
           "modes and torch.func transforms.");
@@ -100,19 +104,28 @@ py::object accordance(const py::tuple& entries, bool stacked, int64_t count, py:
 }
 
 py::object accumulate(const py::tuple& entries, bool stacked, int64_t count, py::function allocate,
-                      const std::vector<int64_t>& classes, const py::tuple& sums) {
+                      const std::vector<int64_t>& classes, const py::tuple& sums,
+                      const py::object& totals, const std::vector<int64_t>& slots) {
   check_indices(classes, count);
   for (int64_t index : classes) {
     if (index >= static_cast<int64_t>(sums.size())) throw py::value_error("a class has no sums");
   }
   Call call(entries, stacked, count, std::move(allocate), sums);
   if (call.declined()) return py::none();
+  const std::optional<TensorView> view = view_of(totals);
+  if (!view || !call.is_flat_beside_operands(*view, DType::kFloat64)) return py::none();
+  for (int64_t slot : slots) {
+    if (slot < 0 || slot >= view->shape[0] - Ledger::kCounts)
+      throw py::value_error("a class has no count");
+  }
+  const Ledger ledger{reinterpret_cast<double*>(view->data), slots.data(),
+                      static_cast<int64_t>(slots.size())};
   return call.run(1, DType::kFloat64, [&](Backend& backend, Output output) {
-    backend.accumulate(call.operands(), make_cells(classes, {}), output);
+    backend.accumulate(call.operands(), make_cells(classes, {}), ledger, output);
   });
 }
 
-// Takes addresses from the loaded torch; see floodingx_ext/_extension.py.
+// Takes addresses from the loaded torch; see floodingx_ext/_accordance/extension.py.
 void connect(const py::module_& torch, uintptr_t parallel_for, uintptr_t storage_size,
              uintptr_t storage_offset) {
   connect_tensors(torch, storage_size, storage_offset);
@@ -129,6 +142,9 @@ PYBIND11_MODULE(_native, module) {
   py::class_<SparseEntry>(module, "SparseEntry", py::module_local())
       .def(py::init<py::object, std::vector<int64_t>, int64_t>());
   module.def("connect", connect);
+  module.def("kernel_fault", [](bool is_cuda, int32_t index) {
+    return kernel_fault(is_cuda ? dlpack::kCuda : dlpack::kCpu, index);
+  });
   module.def("matrix", matrix);
   module.def("accordance", accordance);
   module.def("accumulate", accumulate);

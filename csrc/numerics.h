@@ -13,8 +13,8 @@
 
 namespace floodingx {
 
-// Up to this many gradients, accordance comes from the Gram matrix in one pass.
-constexpr int kFewGradients = 8;
+// Up to this many gradients, the CPU gets accordance from the Gram matrix in one pass.
+constexpr int kFewGradients = 16;
 
 // Symmetric matrices are stored as packed triangles.
 FX_SHARED int64_t triangle_size(int64_t count) { return count * (count + 1) / 2; }

@@ -42,11 +42,21 @@ void with_element_type(DType dtype, Body&& body) {
 struct Segment {
   int64_t length;     // in elements, never 0
   int64_t offset;     // of its first element within the parameter
-  int64_t addresses;  // where its `count` entries begin in Operands::addresses
+  int64_t addresses;  // where its entries begin in Operands::addresses
   int64_t start;      // its place on the plan's axis; see plan.h
   int32_t parameter;
   DType dtype;
+  // Listed gradients have one entry each. Stacked ones have one in all, and lie this many bytes
+  // apart.
+  static constexpr int64_t kListed = -1;
+  int64_t stride = kListed;
 };
+
+// Gradient `g`'s address for the start of the segment; null where it is zero.
+FX_SHARED const void* row_address(const void* const* addresses, const Segment& segment, int64_t g) {
+  if (segment.stride == Segment::kListed) return addresses[segment.addresses + g];
+  return static_cast<const char*>(addresses[segment.addresses]) + g * segment.stride;
+}
 
 struct Operands {
   int64_t count = 0;  // G

@@ -16,6 +16,7 @@ class SparseEntry:
 def connect(
     torch: ModuleType, parallel_for: int, storage_size: int, storage_offset: int, /
 ) -> None: ...
+def kernel_fault(is_cuda: bool, index: int, /) -> str: ...
 def matrix(
     entries: tuple[Any, ...],
     stacked: bool,
@@ -41,6 +42,8 @@ def accumulate(
     allocate: _Allocate,
     classes: Sequence[int],
     sums: tuple[tuple[Tensor | None, ...], ...],
+    ledger: Tensor,
+    slots: Sequence[int],
     /,
 ) -> _Answer: ...
 def instruction_sets() -> list[str]: ...

@@ -34,7 +34,7 @@ collect_ignore = [
 ]
 
 
-# scripts/sanitize points these at its instrumented build.
+# The scripts name the folder, and then nothing may be missing from it.
 TEST_BUILD = Path(os.environ.get("FLOODINGX_TEST_DIR", ROOT / "build/tests"))
 INSTRUMENTED = os.environ.get("FLOODINGX_TEST_NATIVE")
 
@@ -42,7 +42,8 @@ INSTRUMENTED = os.environ.get("FLOODINGX_TEST_NATIVE")
 def built(pattern):
     found = list(TEST_BUILD.glob(pattern))
     if not found:
-        pytest.skip(f"{pattern} is not in {TEST_BUILD}; scripts/test builds it")
+        give_up = pytest.fail if "FLOODINGX_TEST_DIR" in os.environ else pytest.skip
+        give_up(f"{pattern} is not in {TEST_BUILD}; scripts/test builds it")
     return found[0]
 
 

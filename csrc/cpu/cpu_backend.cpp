@@ -48,10 +48,11 @@ class CpuBackend final : public Backend {
     store(Mean{output, cells.pairs}, total);
   }
 
-  void accumulate(const Operands& operands, const Cells& cells, Output output) override {
+  void accumulate(const Operands& operands, const Cells& cells, Ledger ledger,
+                  Output output) override {
     const Products products = products_for_accordance(operands);
     const double total = total_cosine(operands, cells, products);
-    store(Mean{output, cells.pairs}, total);
+    store(Mean{output, cells.pairs, ledger}, total);
     if (is_finite(total)) add_cells(operands, cells, products.norms(0));
   }
 };

@@ -7,13 +7,17 @@ namespace floodingx::cpu {
 
 extern const Kernels baseline_kernels;
 extern const Kernels avx2_kernels;
+extern const Kernels avx512_kernels;
 
 namespace {
 
 std::vector<const Kernels*> runnable() {
   std::vector<const Kernels*> found;
-#ifdef FLOODINGX_HAS_AVX2
+#ifdef FLOODINGX_IS_X86
   __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+    found.push_back(&avx512_kernels);
   // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     found.push_back(&avx2_kernels);

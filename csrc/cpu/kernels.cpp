@@ -13,15 +13,18 @@ namespace floodingx::cpu {
 namespace {
 
 constexpr int64_t kCacheLine = 64;
+constexpr int kToOuterCache = 2;
 constexpr int64_t kRunTerms = 32;
-constexpr int64_t kStreamAhead = 384;  // bytes
-constexpr int64_t kChunk = 512;        // values of a row that several tiles share while cached
+constexpr int64_t kStreamAhead = 1024;  // bytes
+constexpr int64_t kChunk = 512;         // values of a row that several tiles share while cached
 
 constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 // Through an integer: the address may lie past the end of the tensor.
+template <int kLocality = 3>
 FX_INLINE void prefetch(const void* base, int64_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0,
+                     kLocality);
 }
 
 // Calls body(integral_constant<n>) for a run-time n in 1 ... kMost.
@@ -240,8 +243,8 @@ __attribute__((noinline)) double add_rows(const Row* rows, const Row* last_row, 
   const WeightedRows<T, kRows> weighted(rows);
   const auto& inputs = weighted.inputs;
   Doubles dots[2] = {};
-  const auto step = [&](const T* const* source, int64_t from,
-                        int64_t to) __attribute__((always_inline)) {
+  const auto step = [&](const T* const* source, int64_t from, int64_t to)
+      __attribute__((always_inline)) {
     FX_UNROLL for (int part = 0; part < kParts; ++part) {
       const int64_t at = to + part * kDoubleLanes;
       Doubles cell = !kCloses || sums.cell ? load_doubles(sums.cell + at) : Doubles{};
@@ -276,8 +279,8 @@ template <class T, int kRows>
 __attribute__((noinline)) void add_rows_to(const Row* rows, int64_t length, float* sum) {
   constexpr int kStep = kCacheLine / sizeof(float);
   const WeightedRows<T, kRows> weighted(rows);
-  const auto step = [&](const T* const* source, float* target,
-                        int64_t at) __attribute__((always_inline)) {
+  const auto step = [&](const T* const* source, float* target, int64_t at)
+      __attribute__((always_inline)) {
     FX_UNROLL for (int i = 0; i < kStep; i += kDoubleLanes) {
       store(target + at + i, weighted.added_to(load_doubles(target + at + i), source, at + i));
     }
@@ -350,8 +353,57 @@ void add_to(const Block& block, float* sum) {
   });
 }
 
+void pack(const void* data, DType dtype, int64_t length, int64_t rows, float* panel) {
+  with_element_type(dtype, [&](auto element) {
+    using T = decltype(element);
+    if constexpr (sizeof element < 8) {
+      const T* source = static_cast<const T*>(data);
+      for (int64_t at = 0; at < length; at += kFloatLanes, panel += rows * kFloatLanes) {
+        const Floats values =
+            !source ? Floats{}
+            : at + kFloatLanes <= length
+                ? load_floats(source + at)
+                : load_floats(Tail<T, 1, kFloatLanes>(&source, at, length).rows[0]);
+        __builtin_memcpy(panel, &values, sizeof values);
+      }
+    }
+  });
+}
+
+// As many as leave a register for each column and for one row.
+constexpr int kPanelColumns = kVectorBytes == 64 ? 6 : 3;
+
+// Float32 also adds the few runs and the lanes, as a tree, which costs a rounding for each level.
+void multiply_panels(const float* rows, const float* columns, int64_t vectors, const void* upcoming,
+                     float (*dots)[kPanelRows]) {
+  Floats totals[kPanelColumns] = {};
+  for (int64_t at = 0; at < vectors;) {
+    Floats sums[kPanelColumns][kPanelRows] = {};
+    for (const int64_t end = smaller(at + kRunTerms, vectors); at < end; ++at) {
+      prefetch<kToOuterCache>(upcoming, at * kVectorBytes);
+      Floats x[kPanelColumns];
+      FX_UNROLL for (int c = 0; c < kPanelColumns; ++c) {
+        x[c] = load_floats(columns + (at * kPanelColumns + c) * kFloatLanes);
+      }
+      FX_UNROLL for (int r = 0; r < kPanelRows; ++r) {
+        if (r * kVectorBytes % kCacheLine == 0)
+          prefetch(rows + (at * kPanelRows + r) * kFloatLanes, kStreamAhead);
+        const Floats y = load_floats(rows + (at * kPanelRows + r) * kFloatLanes);
+        FX_UNROLL for (int c = 0; c < kPanelColumns; ++c) sums[c][r] += x[c] * y;
+      }
+    }
+    FX_UNROLL for (int c = 0; c < kPanelColumns; ++c) totals[c] += quarter_sums(sums[c]);
+  }
+  FX_UNROLL for (int c = 0; c < kPanelColumns; ++c) {
+    const Quarter sums = sum_of_quarters(totals[c]);
+    __builtin_memcpy(dots[c], &sums, sizeof sums);
+  }
+}
+
 }  // namespace
 
-extern const Kernels FLOODINGX_KERNELS{FLOODINGX_ISA, products, squares, add_cell, add_to};
+extern const Kernels FLOODINGX_KERNELS{FLOODINGX_ISA, kFloatLanes, kPanelColumns,
+                                       products,      squares,     add_cell,
+                                       add_to,        pack,        multiply_panels};
 
 }  // namespace floodingx::cpu

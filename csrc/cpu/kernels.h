@@ -35,8 +35,14 @@ struct CellSums {
   double* group;    // gains this one; may be null
 };
 
+// A panel holds a few rows as float32, interleaved vector by vector, so that a tile reads one
+// stream.
+constexpr int64_t kPanelRows = 4;
+
 struct Kernels {
   const char* name;
+  int64_t lanes;          // float32 values in a vector
+  int64_t panel_columns;  // rows in the second panel of a tile
   // Adds the dot product of rows i and j to sums[packed(gradient i, gradient j)], for each of the
   // first `leading` rows i and every j >= i.
   void (*products)(const Block&, int64_t leading, Precision, double* sums);
@@ -47,6 +53,12 @@ struct Kernels {
   double (*add_cell)(const Block&, int64_t upcoming, const CellSums&);
   // Adds the weighted sum of the rows to `sum`.
   void (*add_to)(const Block&, float* sum);
+  // Copies one row, which may be null, into every `rows`th vector of a panel, and pads the last.
+  void (*pack)(const void* data, DType, int64_t length, int64_t rows, float* panel);
+  // Sets dots[column][row] for two panels that are `vectors` long. Prefetches as many from
+  // `upcoming`.
+  void (*multiply_panels)(const float* rows, const float* columns, int64_t vectors,
+                          const void* upcoming, float (*dots)[kPanelRows]);
 };
 
 // The names of those that this processor can run, the fastest first.

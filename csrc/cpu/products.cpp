@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "panels.h"
 #include "threads.h"
 
 namespace floodingx::cpu {
@@ -10,12 +11,21 @@ namespace {
 
 constexpr int64_t kScratchValues = 1 << 19;  // 4 MB of partial sums
 // Many gradients leave room for few stripes, so tasks also split the gradients between them.
-constexpr int64_t kGradientsPerTask = 32;
+constexpr int64_t kGradientsPerTask = 128;
+constexpr int64_t kGradientsWorthPanels = 24;
 
-// Norms alone are so cheap that only long stripes keep the hardware prefetcher ahead.
-StripeRule stripe_rule(Entries entries, int64_t width) {
-  return {32, entries == Entries::kAll ? 16384 : 65536,
+// Only long stripes keep the hardware prefetcher ahead, but a small job must still share out.
+StripeRule stripe_rule(const Operands& operands, Entries entries, int64_t width) {
+  const bool is_short = value_count(operands) / operands.count < (1 << 21);
+  return {32, entries == Entries::kAll && is_short ? 16384 : 65536,
           std::min<int64_t>(256, kScratchValues / width)};
+}
+
+// Panels would spend as much time on the gaps of sparse gradients as on their values.
+bool is_worth_panels(const Operands& operands, const Segment& segment) {
+  int64_t present = 0;
+  for (int64_t g = 0; g < operands.count; ++g) present += !!address_of(operands, segment, g, 0);
+  return present >= kGradientsWorthPanels && 2 * present >= operands.count;
 }
 
 }  // namespace
@@ -30,7 +40,7 @@ Products::Products(const Operands& operands, Entries entries, bool per_parameter
     : operands_(operands),
       entries_(entries),
       width_(entries == Entries::kAll ? triangle_size(operands.count) : operands.count),
-      plan_(make_plan(operands, per_parameter, stripe_rule(entries, width_))),
+      plan_(make_plan(operands, per_parameter, stripe_rule(operands, entries, width_))),
       sums_(plan_.stripes * width_),
       norms_(matrices() * operands.count, Norm{0, 1}) {
   std::vector<int64_t> all(matrices()), again;
@@ -89,7 +99,14 @@ void Products::sum_task(int64_t stripe, Range gradients, bool second_pass) {
   double* sums = &sums_[stripe * width_];
   std::vector<Row> rows;
   rows.reserve(end - gradients.begin);
+  Panels panels(operands_, gradients, sums);
   for_each_slice(plan_, stripe, [&](const Segment& segment, int64_t first, int64_t length) {
+    const Precision precision =
+        second_pass ? Precision::kFloat64Scaled : first_precision(segment.dtype);
+    if (entries_ == Entries::kAll && precision == Precision::kFloat32Runs &&
+        is_worth_panels(operands_, segment)) {
+      return panels.add(segment, first, length);
+    }
     const Norm* matrix_norms = norms(plan_.per_parameter ? segment.parameter : 0);
     int64_t leading = 0;
     rows.clear();
@@ -100,14 +117,13 @@ void Products::sum_task(int64_t stripe, Range gradients, bool second_pass) {
       }
     }
     const Block block{rows.data(), static_cast<int64_t>(rows.size()), length, segment.dtype};
-    const Precision precision =
-        second_pass ? Precision::kFloat64Scaled : first_precision(segment.dtype);
     if (entries_ == Entries::kAll) {
       kernels_.products(block, leading, precision, sums);
     } else {
       kernels_.squares(block, precision, sums);
     }
   });
+  panels.finish();
 }
 
 // See Note [Second pass].

@@ -39,7 +39,7 @@ int64_t value_count(const Operands& operands);
 // Gradient `g`'s address for element `first` of the segment; null where it is zero.
 inline const void* address_of(const Operands& operands, const Segment& segment, int64_t g,
                               int64_t first) {
-  const char* data = static_cast<const char*>(operands.addresses[segment.addresses + g]);
+  const char* data = static_cast<const char*>(row_address(operands.addresses.data(), segment, g));
   return data ? data + first * size_of(segment.dtype) : nullptr;
 }
 

@@ -1,6 +1,6 @@
-// Vector types and converting loads, for the instruction set that this file is compiled for: AVX2
-// with FMA and F16C (Intel since Haswell, AMD since Zen), or 128-bit vectors (SSE2, NEON).
-// Only kernels.cpp includes it; see Note [Internal linkage] there.
+// Vector types and converting loads, for the instruction set that this file is compiled for:
+// AVX-512, AVX2 with FMA and F16C (Intel since Haswell, AMD since Zen), or 128-bit vectors (SSE2,
+// NEON). Only kernels.cpp includes it; see Note [Internal linkage] there.
 #pragma once
 
 #if defined(__SSE2__)
@@ -14,7 +14,9 @@
 namespace floodingx::cpu {
 namespace {
 
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
 constexpr int kVectorBytes = 32;
 #else
 constexpr int kVectorBytes = 16;
@@ -43,15 +45,46 @@ FX_INLINE void store(float* target, Doubles vector) {
 }
 
 FX_INLINE double sum_of(Doubles vector) {
-  double sum = 0;
-  for (int lane = 0; lane < kDoubleLanes; lane += 2) sum += vector[lane] + vector[lane + 1];
-  return sum;
+#if defined(__AVX512F__)
+  vector += _mm512_maskz_shuffle_f64x2(0xff, vector, vector, 0x4e);
+  vector += _mm512_maskz_permutex_pd(0xff, vector, 0x4e);
+#elif defined(__AVX2__)
+  vector += Doubles{vector[2], vector[3], vector[0], vector[1]};
+#endif
+  return vector[0] + vector[1];
 }
 
 FX_INLINE Floats load_floats(const float* source) { return load<Floats>(source); }
 FX_INLINE Doubles load_doubles(const double* source) { return load<Doubles>(source); }
 
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+
+FX_INLINE Floats load_floats(const Bfloat16* source) {
+  return _mm512_castsi512_ps(_mm512_maskz_slli_epi32(
+      0xffff, _mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(source)), 16));
+}
+FX_INLINE Floats load_floats(const Float16* source) {
+  return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(source));
+}
+
+// All lanes are asked for by a mask, because GCC 12 wrongly warns of the plain forms.
+FX_INLINE Doubles widen(__m256 vector) { return _mm512_maskz_cvtps_pd(0xff, vector); }
+
+FX_INLINE Doubles load_doubles(const float* source) { return widen(_mm256_loadu_ps(source)); }
+FX_INLINE Doubles load_doubles(const Bfloat16* source) {
+  return widen(
+      _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(source)), 16)));
+}
+FX_INLINE Doubles load_doubles(const Float16* source) {
+  return widen(_mm256_cvtph_ps(load<__m128i>(source)));
+}
+
+FX_INLINE Doubles fold(Floats vector) {
+  return widen(_mm512_maskz_extractf32x8_ps(0xff, vector, 0) +
+               _mm512_maskz_extractf32x8_ps(0xff, vector, 1));
+}
+
+#elif defined(__AVX2__)
 
 FX_INLINE Floats load_floats(const Bfloat16* source) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(source)), 16));
@@ -121,6 +154,33 @@ FX_INLINE Doubles fold(Floats vector) {
 #endif
 
 FX_INLINE Doubles fold(Doubles vector) { return vector; }
+
+using Quarter = float __attribute__((vector_size(16)));  // any 128 bits of a vector
+
+// The first or the second two values of each quarter of a and b, interleaved.
+template <int kFirst>
+FX_INLINE Floats interleave(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return kFirst ? _mm512_maskz_unpackhi_ps(0xffff, a, b) : _mm512_maskz_unpacklo_ps(0xffff, a, b);
+#elif defined(__AVX2__)
+  return kFirst ? _mm256_unpackhi_ps(a, b) : _mm256_unpacklo_ps(a, b);
+#else
+  return Floats{a[kFirst], b[kFirst], a[kFirst + 1], b[kFirst + 1]};
+#endif
+}
+
+// Value i of each quarter is the sum of that quarter of vectors[i].
+FX_INLINE Floats quarter_sums(const Floats (&vectors)[4]) {
+  const auto halved = [](Floats a, Floats b) { return interleave<0>(a, b) + interleave<2>(a, b); };
+  return halved(halved(vectors[0], vectors[2]), halved(vectors[1], vectors[3]));
+}
+
+FX_INLINE Quarter sum_of_quarters(Floats vector) {
+  Quarter quarters[kFloatLanes / 4], sum{};
+  __builtin_memcpy(quarters, &vector, sizeof vector);
+  for (Quarter quarter : quarters) sum += quarter;
+  return sum;
+}
 
 }  // namespace
 }  // namespace floodingx::cpu

@@ -2,13 +2,10 @@
 #include <algorithm>
 
 #include "cuda_backend.h"
-#include "products.cuh"
-#include "sweep.cuh"
+#include "one_tile.cuh"
 
 namespace floodingx::cuda {
 namespace {
-
-constexpr int64_t kMaxSweepBlocks = 4096;
 
 // Calls body(element, real) with the types that a dtype's first pass reads and sums in.
 template <class Body>
@@ -21,7 +18,7 @@ void with_types(DType dtype, bool in_float64, Body&& body) {
   });
 }
 
-// One call: lay out the workspace, `start`, then queue the passes.
+// One call: plan the sweep if there is one, then write a matrix or a mean.
 class Launcher {
  public:
   Launcher(const Placement& placement, const Operands& operands, bool norms_only,
@@ -38,50 +35,34 @@ class Launcher {
     job_.has_float64 = operands.has_float64;
   }
 
-  // Adds the tables of a sweep. Before `start`.
+  // Adds the tables of a sweep. Before anything is written.
   void plan_sweep(const Cells& cells) {
     const std::vector<Step> steps = make_steps(cells);
     steps_ = layout_.table(steps);
     step_count_ = static_cast<int64_t>(steps.size());
   }
 
-  // Allocates the workspace, stores the tables, and queues the products and the weights.
-  void start() {
-    const auto segments = layout_.table(plan_.segments);
-    const auto addresses = layout_.table(operands_.addresses);
-    const auto matrices = layout_.table(plan_.matrices);
-    sums_ = layout_.table(operands_.sums);
-    const auto partial = layout_.scratch<double>(plan_.stripes * job_.width);
-    const auto first_squares = layout_.scratch<double>(job_.matrix_count * job_.count);
-    const auto totals = layout_.scratch<double>(job_.matrix_count * job_.width);
-    weights_ = layout_.scratch<Weight<double>>(step_count_);
-    sweep_partial_ = layout_.scratch<double>(step_count_ ? kDTypes * kMaxSweepBlocks : 0);
-
-    workspace_ = placement_.allocate(layout_.words());
-    job_.segments = segments.in(workspace_);
-    job_.addresses = addresses.in(workspace_);
-    job_.matrices = matrices.in(workspace_);
-    job_.partial = partial.in(workspace_);
-    job_.first_squares = first_squares.in(workspace_);
-    job_.totals = totals.in(workspace_);
-
-    Upload upload{};
-    for (int64_t index = 0; index < layout_.uploads(); ++index) {
-      layout_.fill(index, upload);
-      queue(store_upload, ceil_div(upload.size, kLanes), kLanes, upload,
-            static_cast<uint64_t*>(workspace_));
-    }
-    sum_products(false);
-    sum_products(true);
-    weigh();
-  }
-
   void write_matrix(bool normalised, Output output) {
+    upload();
+    if (is_one_tile()) {
+      sum_one_tile_into({}, {});
+    } else {
+      sum_products(false);
+      sum_products(true);
+    }
     const int64_t size = job_.matrix_count * job_.count * job_.count;
     queue(finish_matrix, ceil_div(size, kThreads), kThreads, job_, normalised, output);
   }
 
   void write_mean(const Cells& cells, Mean mean) {
+    const Ledger ledger = mean.ledger;
+    const auto slots = layout_.table(std::vector(ledger.slots, ledger.slots + ledger.classes));
+    upload();
+    mean.ledger.slots = slots.in(workspace_);
+    if (is_one_tile()) return sum_one_tile_into(mean, pair_shares(cells));
+    sum_products(false);
+    sum_products(true);
+    weigh();
     if (!job_.norms_only) return queue(finish_few, 1, 1, job_, pair_shares(cells), mean);
     double* partial = sweep_partial_.in(workspace_);
     int64_t size = 0;
@@ -103,6 +84,56 @@ class Launcher {
   }
 
  private:
+  // Allocates the workspace, and stores the tables in it.
+  void upload() {
+    const auto segments = layout_.table(plan_.segments);
+    const auto addresses = layout_.table(operands_.addresses);
+    const auto matrices = layout_.table(plan_.matrices);
+    sums_ = layout_.table(operands_.sums);
+    const auto zero = layout_.table(std::vector<uint64_t>(1));
+    const auto partial = layout_.scratch<double>(plan_.stripes * job_.width);
+    const auto first_squares = layout_.scratch<double>(job_.matrix_count * job_.count);
+    const auto totals = layout_.scratch<double>(job_.matrix_count * job_.width);
+    weights_ = layout_.scratch<Weight<double>>(step_count_);
+    sweep_partial_ = layout_.scratch<double>(step_count_ ? kDTypes * grid_limits.sweep_blocks : 0);
+
+    workspace_ = placement_.allocate(layout_.words());
+    job_.segments = segments.in(workspace_);
+    job_.addresses = addresses.in(workspace_);
+    job_.matrices = matrices.in(workspace_);
+    ended_blocks_ = reinterpret_cast<unsigned*>(const_cast<uint64_t*>(zero.in(workspace_)));
+    job_.partial = partial.in(workspace_);
+    job_.first_squares = first_squares.in(workspace_);
+    job_.totals = totals.in(workspace_);
+
+    Upload part{};
+    for (int64_t index = 0; index < layout_.uploads(); ++index) {
+      layout_.fill(index, part);
+      queue(store_upload, ceil_div(part.size, kLanes), kLanes, part,
+            static_cast<uint64_t*>(workspace_));
+    }
+  }
+
+  bool is_one_tile() const {
+    return job_.count <= kOneTile && !job_.has_float64 && !job_.per_parameter && plan_.stripes > 0;
+  }
+
+  void sum_one_tile_into(const Mean& mean, const PairShares& shares) {
+    const Ending ending{ended_blocks_, plan_.stripes, sweep<float>(), mean, shares};
+    for (int dtype = 0; dtype < kDTypes; ++dtype) {
+      with_element_type(static_cast<DType>(dtype), [&](auto element) {
+        using T = decltype(element);
+        if constexpr (sizeof element < 8) {
+          const Range stripes = plan_.by_dtype[dtype];
+          const auto kernel = job_.count <= 2   ? sum_one_tile<T, 2>
+                              : job_.count <= 4 ? sum_one_tile<T, 4>
+                                                : sum_one_tile<T, kOneTile>;
+          queue(kernel, stripes.end - stripes.begin, kThreads, job_, stripes.begin, ending);
+        }
+      });
+    }
+  }
+
   template <class Kernel, class... Arguments>
   void queue(Kernel kernel, int64_t blocks, int threads, const Arguments&... arguments) {
     launch(kernel, blocks, threads, placement_.stream, arguments...);
@@ -138,7 +169,7 @@ class Launcher {
     }
     const int64_t sums = job_.matrix_count * (second_pass ? job_.width : job_.count);
     const int threads = plan_.stripes > job_.matrix_count * kThreads ? kThreads : kLanes;
-    queue(add_stripes, std::min<int64_t>(sums, 1 << 16), threads, job_, second_pass);
+    queue(add_stripes, std::min(sums, grid_limits.sum_blocks), threads, job_, second_pass);
   }
 
   template <class Real>
@@ -161,7 +192,7 @@ class Launcher {
       const Range stripes = plan_.by_dtype[dtype];
       const Range positions{stripes.begin * plan_.stripe_length, stripes.end * plan_.stripe_length};
       const int64_t blocks =
-          std::min((positions.end - positions.begin) / kWarpValues, kMaxSweepBlocks);
+          std::min((positions.end - positions.begin) / kWarpValues, grid_limits.sweep_blocks);
       with_types(static_cast<DType>(dtype), job_.has_float64,
                  [&](auto element, auto real) { body(element, real, positions, blocks); });
     }
@@ -176,6 +207,7 @@ class Launcher {
   void* workspace_ = nullptr;
   Place<const Step> steps_;
   Place<float* const> sums_;
+  unsigned* ended_blocks_ = nullptr;
   Place<Weight<double>> weights_;
   Place<double> sweep_partial_;
   int64_t step_count_ = 0;
@@ -187,23 +219,21 @@ class CudaBackend final : public Backend {
 
   void matrix(const Operands& operands, MatrixKind kind, Output output) override {
     Launcher launcher(placement_, operands, false, kind.per_parameter);
-    launcher.start();
     launcher.write_matrix(kind.normalised, output);
   }
 
   void accordance(const Operands& operands, const Cells& cells, Output output) override {
-    const bool many = operands.count > kFewGradients;
+    const bool many = operands.count > kOneTile;
     Launcher launcher(placement_, operands, many, false);
     if (many) launcher.plan_sweep(cells);
-    launcher.start();
     launcher.write_mean(cells, {output, cells.pairs});
   }
 
-  void accumulate(const Operands& operands, const Cells& cells, Output output) override {
-    Launcher launcher(placement_, operands, operands.count > kFewGradients, false);
+  void accumulate(const Operands& operands, const Cells& cells, Ledger ledger,
+                  Output output) override {
+    Launcher launcher(placement_, operands, operands.count > kOneTile, false);
     launcher.plan_sweep(cells);
-    launcher.start();
-    launcher.write_mean(cells, {output, cells.pairs});
+    launcher.write_mean(cells, {output, cells.pairs, ledger});
     launcher.add_cells_unless_nan(static_cast<const double*>(output.data));
   }
 

@@ -28,8 +28,8 @@ struct Job {
     return needs_second_pass(first_squares[matrix * count + g], length, has_float64);
   }
   __device__ double scale(int64_t matrix, int64_t g) const {
-    return is_redone(matrix, g) ? second_pass_scale(first_squares[matrix * count + g], has_float64)
-                                : 1;
+    if (!has_float64 || !is_redone(matrix, g)) return 1;
+    return second_pass_scale(first_squares[matrix * count + g], true);
   }
   __device__ Norm norm(int64_t matrix, int64_t g) const {
     return {totals[matrix * width + diagonal(g)], scale(matrix, g)};
@@ -38,7 +38,7 @@ struct Job {
   // Null past the last gradient, and where this one is zero.
   template <class T>
   __device__ const T* row(const Slice& slice, int64_t g) const {
-    const void* data = g < count ? addresses[slice.segment->addresses + g] : nullptr;
+    const void* data = g < count ? row_address(addresses, *slice.segment, g) : nullptr;
     return data ? static_cast<const T*>(data) + slice.first : nullptr;
   }
 };
@@ -83,6 +83,11 @@ struct Packet {
 
   static __device__ Packet any(const T* row, int at, int64_t length) {
     return at + kSize <= length && is_aligned(row) ? whole(row, at) : guarded(row, at, length);
+  }
+
+  __device__ uint32_t magnitude_bits() const {
+    return (words[0] | words[1] | words[2] | words[3]) &
+           (sizeof(T) == 2 ? 0x7fff7fffu : 0x7fffffffu);
   }
 
   __device__ auto operator[](int i) const {

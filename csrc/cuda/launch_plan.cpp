@@ -6,8 +6,6 @@ namespace floodingx::cuda {
 namespace {
 
 constexpr int64_t kScratchValues = 1 << 20;  // 8 MB of partial sums
-// About three waves of blocks on 132 multiprocessors. Fixed, so that every GPU adds in one order.
-constexpr int64_t kMaxStripes = 2048;
 
 void add_steps(const std::vector<Member>& members, int16_t sign, std::vector<Step>& steps) {
   for (size_t i = 0; i < members.size(); ++i) {
@@ -21,8 +19,10 @@ void add_steps(const std::vector<Member>& members, int16_t sign, std::vector<Ste
 
 }  // namespace
 
+GridLimits grid_limits;
+
 Plan make_cuda_plan(const Operands& operands, bool per_parameter, int64_t width) {
-  const int64_t stripes = std::min(kMaxStripes, kScratchValues / width);
+  const int64_t stripes = std::min(grid_limits.stripes, kScratchValues / width);
   return make_plan(operands, per_parameter, {kWarpValues, kWarpValues * kWarps, stripes});
 }
 

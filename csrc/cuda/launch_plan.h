@@ -16,6 +16,17 @@ namespace floodingx::cuda {
 constexpr int kLanes = 32, kWarps = 8, kThreads = kLanes * kWarps;
 constexpr int64_t kRunTerms = 32;  // float32 terms that a lane adds before float64 takes over
 constexpr int64_t kWarpValues = kLanes * kRunTerms;
+// Up to this many gradients fit in one tile, and accordance comes from their Gram matrix.
+constexpr int kOneTile = 8;
+
+// The most blocks of a launch. The emulator lowers them, to take small inputs round every loop.
+struct GridLimits {
+  // About three waves on 132 multiprocessors. Fixed, so that every GPU adds in one order.
+  int64_t stripes = 2048;
+  int64_t sweep_blocks = 4096;
+  int64_t sum_blocks = 1 << 16;
+};
+extern GridLimits grid_limits;
 
 // `width` is the number of sums per stripe.
 Plan make_cuda_plan(const Operands& operands, bool per_parameter, int64_t width);

@@ -1,4 +1,4 @@
-// Dot products and norms in two stages without atomics: a block sums one tile of the Gram matrix
+// Dot products and norms in two stages: a block sums one tile of the Gram matrix
 // over one stripe, then a second kernel adds the stripes. See Note [Stripes].
 #pragma once
 
@@ -54,11 +54,13 @@ struct Tile {
   int64_t first_row, first_column;
 };
 
-// One warp's sums over kWarpValues values of each input, which is kRunTerms for each lane.
+// One warp's sums over kWarpValues values of each input, which is kRunTerms for each lane. `bits`
+// stays 0 for an input whose values are all zeros, as most of an embedding table's are.
 template <class T, class Real, class Tile, bool kWhole>
 __device__ __forceinline__ void sum_warp_values(const T* const (&rows)[Tile::kInputs],
                                                 const double (&scales)[Tile::kInputs],
-                                                int64_t length, Real (&sums)[Tile::kSums]) {
+                                                int64_t length, Real (&sums)[Tile::kSums],
+                                                uint32_t (&bits)[Tile::kInputs]) {
   constexpr int kSize = Packet<T>::kSize, kInputs = Tile::kInputs;
   // Eight loads of 16 bytes in flight per thread cover the latency of memory.
   constexpr int kDepth = kWhole && kInputs <= 4 ? 8 / kInputs : 1;
@@ -72,6 +74,9 @@ __device__ __forceinline__ void sum_warp_values(const T* const (&rows)[Tile::kIn
       packets[i / kInputs][i % kInputs] = kWhole ? Packet<T>::whole(row, at + i / kInputs * kStride)
                                                  : Packet<T>::guarded(row, at, length);
     }
+    FX_UNROLL for (int i = 0; i < kDepth * kInputs; ++i) {
+      bits[i % kInputs] |= packets[i / kInputs][i % kInputs].magnitude_bits();
+    }
     FX_UNROLL for (int i = 0; i < kDepth * kSize; ++i) {
       Real x[kInputs];
       FX_UNROLL for (int r = 0; r < kInputs; ++r) {
@@ -83,36 +88,32 @@ __device__ __forceinline__ void sum_warp_values(const T* const (&rows)[Tile::kIn
   }
 }
 
-// With Real = float, float64 is touched once per kWarpValues values and 32 sums.
-// The 1 in the launch bounds stops the compiler from spilling to fit one more block.
-template <class T, class Real, class Tile>
-__global__ void __launch_bounds__(kThreads, 1)
-    sum_tiles(const __grid_constant__ Job job, int64_t first_stripe, bool second_pass) {
-  constexpr int kInputs = Tile::kInputs, kSums = Tile::kSums, kKept = (kSums + kLanes - 1) / kLanes;
-  // Neighbouring blocks take the same stripe, so that rows which tiles share come from the cache.
-  const int64_t tiles = Tile::per_stripe(job.count);
-  const int64_t stripe = first_stripe + blockIdx.x / tiles, begin = stripe * job.stripe_length;
-  const Tile tile(blockIdx.x % tiles, job.count);
-  if (tile.is_idle()) return;
-  Walker walker(job.segments, job.segment_count);
-
-  double scales[kInputs];
-  FX_UNROLL for (int r = 0; r < kInputs; ++r) scales[r] = 1;
-  if (std::is_same_v<Real, double> && second_pass) {
-    const int64_t matrix = job.per_parameter ? walker.slice_at(begin).segment->parameter : 0;
-    bool needed = false;
-    FX_UNROLL for (int r = 0; r < kInputs; ++r) {
-      if (tile.gradient(r) >= job.count) continue;
-      needed |= job.is_redone(matrix, tile.gradient(r));
-      scales[r] = job.scale(matrix, tile.gradient(r));
-    }
-    if (!needed) return;
+// The same sum in float64, one pair of rows at a time: slow, but it needs no more registers.
+template <class T>
+__device__ double exact_product(const Job& job, const Slice& slice, int64_t g, int64_t h) {
+  constexpr int kSize = Packet<T>::kSize;
+  const T *first = job.row<T>(slice, g), *second = job.row<T>(slice, h);
+  double sum = 0;
+  FX_NO_UNROLL for (int at = threadIdx.x % kLanes * kSize; at < kWarpValues; at += kLanes * kSize) {
+    const auto a = Packet<T>::any(first, at, slice.length),
+               b = Packet<T>::any(second, at, slice.length);
+    FX_UNROLL for (int i = 0; i < kSize; ++i) sum += static_cast<double>(a[i]) * b[i];
   }
+  return warp_sum(sum);
+}
 
+// Sums one tile over one stripe into Job::partial. With Real = float, float64 is touched once per
+// kWarpValues values and 32 sums. With kRedoes, which needs the triangle of all gradients, a slice
+// whose squares leave float32's range is summed again at once, so that no second pass is needed.
+template <class T, class Real, class Tile, bool kRedoes>
+__device__ __forceinline__ void sum_stripe(const Job& job, const Tile& tile, int64_t stripe,
+                                           const double (&scales)[Tile::kInputs]) {
+  constexpr int kInputs = Tile::kInputs, kSums = Tile::kSums, kKept = (kSums + kLanes - 1) / kLanes;
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
+  Walker walker(job.segments, job.segment_count);
   double kept[kKept] = {};  // this lane keeps the sums lane, lane + 32, ...
   for (int64_t at = warp * kWarpValues; at < job.stripe_length; at += kWarps * kWarpValues) {
-    const Slice slice = walker.slice_at(begin + at);
+    const Slice slice = walker.slice_at(stripe * job.stripe_length + at);
     if (slice.length <= 0) break;  // padding ends a stripe
     const T* rows[kInputs];
     bool whole = slice.length >= kWarpValues;
@@ -121,15 +122,35 @@ __global__ void __launch_bounds__(kThreads, 1)
       whole &= is_aligned(rows[r]);
     }
     Real sums[kSums] = {};
+    uint32_t bits[kInputs] = {};
     if (whole) {
-      sum_warp_values<T, Real, Tile, true>(rows, scales, slice.length, sums);
+      sum_warp_values<T, Real, Tile, true>(rows, scales, slice.length, sums, bits);
     } else {
-      sum_warp_values<T, Real, Tile, false>(rows, scales, slice.length, sums);
+      sum_warp_values<T, Real, Tile, false>(rows, scales, slice.length, sums, bits);
     }
-    Real own[kKept] = {};
-    FX_UNROLL for (int s = 0; s < kSums; ++s) {
-      const Real sum = warp_sum(sums[s]);
-      if (lane == s % kLanes) own[s / kLanes] = sum;
+    double own[kKept] = {};
+    FX_UNROLL for (int s = 0; s < kSums; ++s) sums[s] = warp_sum(sums[s]);
+    bool is_out_of_range = false;
+    if constexpr (kRedoes) {
+      FX_UNROLL for (int r = 0; r < kInputs; ++r) {
+        const float square = sums[r * (r + 1) / 2 + r];
+        is_out_of_range |= !(square < 0x1p126f) || (square < 0x1p-90f && bits[r] != 0);
+      }
+      is_out_of_range = __any_sync(0xffffffffu, is_out_of_range);
+    }
+    if (is_out_of_range) {
+      FX_NO_UNROLL for (int r = 0, s = 0; r < job.count; ++r) {
+        FX_NO_UNROLL for (int c = 0; c <= r; ++c, ++s) {
+          const double sum = exact_product<T>(job, slice, r, c);
+          FX_UNROLL for (int k = 0; k < kKept; ++k) own[k] = k * kLanes + lane == s ? sum : own[k];
+        }
+      }
+    } else {
+      Real narrow[kKept] = {};
+      FX_UNROLL for (int s = 0; s < kSums; ++s) {
+        if (lane == s % kLanes) narrow[s / kLanes] = sums[s];
+      }
+      FX_UNROLL for (int k = 0; k < kKept; ++k) own[k] = narrow[k];
     }
     FX_UNROLL for (int k = 0; k < kKept; ++k) kept[k] += own[k];
   }
@@ -147,6 +168,32 @@ __global__ void __launch_bounds__(kThreads, 1)
   double total = 0;
   for (int w = 0; w < kWarps; ++w) total += by_warp[w][mine];
   job.partial[stripe * job.width + (job.norms_only ? i : packed(i, j))] = total;
+}
+
+// The 1 in the launch bounds stops the compiler from spilling to fit one more block.
+template <class T, class Real, class Tile>
+__global__ void __launch_bounds__(kThreads, 1)
+    sum_tiles(const __grid_constant__ Job job, int64_t first_stripe, bool second_pass) {
+  // Neighbouring blocks take the same stripe, so that rows which tiles share come from the cache.
+  const int64_t tiles = Tile::per_stripe(job.count), stripe = first_stripe + blockIdx.x / tiles;
+  const Tile tile(blockIdx.x % tiles, job.count);
+  if (tile.is_idle()) return;
+
+  double scales[Tile::kInputs];
+  FX_UNROLL for (int r = 0; r < Tile::kInputs; ++r) scales[r] = 1;
+  if (std::is_same_v<Real, double> && second_pass) {
+    const Slice first =
+        Walker(job.segments, job.segment_count).slice_at(stripe * job.stripe_length);
+    const int64_t matrix = job.per_parameter ? first.segment->parameter : 0;
+    bool needed = false;
+    FX_UNROLL for (int r = 0; r < Tile::kInputs; ++r) {
+      if (tile.gradient(r) >= job.count) continue;
+      needed |= job.is_redone(matrix, tile.gradient(r));
+      scales[r] = job.scale(matrix, tile.gradient(r));
+    }
+    if (!needed) return;
+  }
+  sum_stripe<T, Real, Tile, false>(job, tile, stripe, scales);
 }
 
 // After the first pass only the squared norms are needed, to see what must be redone.

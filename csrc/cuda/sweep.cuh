@@ -22,8 +22,7 @@ struct Sweep {
 };
 
 template <class Real>
-__global__ void weigh_steps(const __grid_constant__ Job job, Sweep<Real> sweep) {
-  const int64_t i = static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
+__device__ void weigh_step(const Job& job, const Sweep<Real>& sweep, int64_t i) {
   if (i >= sweep.size) return;
   const Norm norm = job.norm(0, sweep.steps[i].gradient);
   const double weight = sweep.steps[i].share * inverse_length(norm);
@@ -33,6 +32,11 @@ __global__ void weigh_steps(const __grid_constant__ Job job, Sweep<Real> sweep) 
     const float root = static_cast<float>(sqrt(weight));
     sweep.weights[i] = {root, weight > 0 ? static_cast<float>(weight / root) : 0.0f};
   }
+}
+
+template <class Real>
+__global__ void weigh_steps(const __grid_constant__ Job job, Sweep<Real> sweep) {
+  weigh_step(job, sweep, static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x);
 }
 
 // Kahan's sum: thousands of float32 terms lose no more than one, without float64 in the loop.

@@ -1,10 +1,19 @@
 """The interface of the three back ends: the native kernels, plain torch, and sharded gradients."""
 
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
 Sums: TypeAlias = tuple[tuple[Tensor | None, ...], ...]  # by class, then parameter
+TOTALS = ("within", "within_pairs", "batches", "skipped")  # as Ledger in csrc/cells.h has them
+
+
+class Account(NamedTuple):
+    """What a tracker's batch is added to."""
+
+    sums: Sums  # of the batch's classes
+    ledger: Tensor  # float64: the TOTALS, then the number of batches that held each class
+    slots: list[int]  # for each of the batch's classes, its place among those numbers
 
 
 class Backend(Protocol):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import extension
-from floodingx_ext._accordance.backend import Backend, Sums
+from floodingx_ext._accordance.backend import Account, Backend
 from floodingx_ext._accordance.checks import check
 from floodingx_ext._accordance.forms import Gradients
-from floodingx_ext._accordance.kernels import Aliased, DeclinedError, Kernels, has_kernel
+from floodingx_ext._accordance.kernels import Aliased, DeclinedError, Kernels, why_no_kernel
 from floodingx_ext._accordance.layout import for_kernels
 from floodingx_ext._accordance.plain import Plain
 from floodingx_ext._accordance.sharded import Sharded, holds_shards
@@ -38,10 +38,10 @@ def try_kernels(gradients: Gradients, operation: Callable[[Kernels], Tensor]) ->
 
 
 def accumulate(
-    given: Gradients, checked: Gradients, device: torch.device, classes: list[int], sums: Sums
+    given: Gradients, checked: Gradients, device: torch.device, classes: list[int], account: Account
 ) -> Tensor:
     _warn_if_aliased(_find_aliased(given))
-    return _for_checked(checked, device, like=sums[0]).accumulate(classes, sums)
+    return _for_checked(checked, device, like=account.sums[0]).accumulate(classes, account)
 
 
 def _local(gradients: Gradients) -> Backend:
@@ -51,10 +51,10 @@ def _local(gradients: Gradients) -> Backend:
 def _for_checked(
     checked: Gradients, device: torch.device, like: Sequence[Tensor | None] | None = None
 ) -> Kernels | Plain:
-    if has_kernel(device):
+    if not (cause := why_no_kernel(device)):
         return Kernels(for_kernels(checked, like))
     if extension.KERNELS_ENABLED:
-        _warn_of_plain_path(device.type)
+        _warn_of_plain_path(device.type, cause)
     return Plain(checked, device)
 
 
@@ -76,8 +76,8 @@ def _warn_if_aliased(aliased: Aliased) -> None:
 
 
 @functools.cache
-def _warn_of_plain_path(device_type: str) -> None:
+def _warn_of_plain_path(device_type: str, cause: str) -> None:
     warn_caller(
-        f"This build of floodingx_ext has no kernel for these {device_type} tensors, and uses "
-        "plain torch for them: the same results, more slowly.",
+        f"floodingx_ext uses plain torch for these {device_type} tensors, which gives the same "
+        f"results more slowly, because {cause}.",
     )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import extension
-from floodingx_ext._accordance.backend import Sums
+from floodingx_ext._accordance.backend import Account
 from floodingx_ext._accordance.forms import Gradients
 
 Aliased = tuple[int, int] | None  # two gradients that are the same tensors
@@ -14,11 +14,14 @@ class DeclinedError(ValueError):
     """See Note [Declining] in csrc/gather.h."""
 
 
-def has_kernel(device: torch.device) -> bool:
-    # ROCm builds of torch call their devices "cuda" too.
-    is_nvidia = device.type == "cuda" and not torch.version.hip
-    served = device.type == "cpu" or (is_nvidia and bool(extension.native.CUDA_BUILD))
-    return extension.KERNELS_ENABLED and served
+def why_no_kernel(device: torch.device) -> str:
+    """Return "" if the device has a working kernel. A GPU's is checked at the first call."""
+    if not extension.KERNELS_ENABLED:
+        return "FLOODINGX_BACKEND=torch"
+    is_nvidia = device.type == "cuda" and not torch.version.hip  # ROCm's devices are "cuda" too
+    if not (is_nvidia or device.type == "cpu"):
+        return "this build has no kernel for it"
+    return extension.native.kernel_fault(is_nvidia, device.index or 0)
 
 
 def _allocate(example: Tensor, size: int, float64: bool) -> Tensor:
@@ -35,8 +38,8 @@ class Kernels:
     def accordance(self, classes: list[int], batches: list[int]) -> Tensor:
         return self._result(extension.native.accordance(*self._operands, classes, batches))
 
-    def accumulate(self, classes: list[int], sums: Sums) -> Tensor:
-        return self._result(extension.native.accumulate(*self._operands, classes, sums))
+    def accumulate(self, classes: list[int], account: Account) -> Tensor:
+        return self._result(extension.native.accumulate(*self._operands, classes, *account))
 
     def _result(self, answer: tuple[Tensor, Aliased] | None) -> Tensor:
         if answer is None:

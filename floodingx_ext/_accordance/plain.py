@@ -1,12 +1,13 @@
 """The same results in plain torch, for devices without a kernel. Works in float64, in blocks."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from floodingx_ext._accordance.backend import Sums
+from floodingx_ext._accordance.backend import TOTALS, Account
 from floodingx_ext._accordance.forms import Gradients
 from floodingx_ext._accordance.labels import index_values
 
@@ -105,7 +106,8 @@ class Plain:
         mean, _ = _mean_and_weights(blocks, classes, batches)
         return mean.to(cosine_dtype(self._gradients)).to(self._device)
 
-    def accumulate(self, classes: list[int], sums: Sums) -> Tensor:
+    def accumulate(self, classes: list[int], account: Account) -> Tensor:
+        sums, ledger, slots = account
         blocks = Blocks(self._gradients, self._device, self._parameters)
         mean, weights = _mean_and_weights(blocks, classes, [])
         for parameter in self._parameters:
@@ -116,6 +118,10 @@ class Plain:
                 if entry is not None and (target := sums[classes[index]][parameter]) is not None:
                     unit = entry.to_dense().to(blocks.device).double() * blocks.scales[index]
                     target += (unit * weights[index, 0]).where(mean.isfinite(), 0).to(target)
+        added, pairs = mean.isfinite().double(), math.comb(len(slots), 2)
+        totals = torch.stack([mean.nan_to_num() * pairs, added * pairs, added, 1 - added])
+        ledger[: len(TOTALS)] += totals
+        ledger[len(TOTALS) :][slots] += added
         return mean
 
 

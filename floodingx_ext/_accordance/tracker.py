@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from floodingx_ext._accordance import dispatch
-from floodingx_ext._accordance.backend import Sums
+from floodingx_ext._accordance.backend import TOTALS, Account
 from floodingx_ext._accordance.checks import check
 from floodingx_ext._accordance.forms import SAME_PARAMETERS_HINT, Gradients, Grads, parse
 from floodingx_ext._accordance.functions import gram
@@ -32,7 +33,6 @@ from floodingx_ext._utils import (
 
 Key = int | str
 _Layout = tuple[Sequence[int], Sequence[int]] | None  # shape and strides, once a tensor was seen
-_TOTALS = ("within", "within_pairs", "batches", "skipped")
 # One for all trackers, since a lock inside each would keep it from being pickled or copied.
 _LOCK = threading.RLock()
 
@@ -67,19 +67,19 @@ class AccordanceTracker:
         """Forget all batches and free the sums."""
         self._keys: list[Key] | None = self._watched
         self._sums: dict[Label, tuple[Tensor | None, ...]] = {}
-        # These become 0-d tensors beside the sums, so that `update` never waits for the device.
-        self._counts: dict[Label, Any] = {}
-        self._totals: dict[str, Any] = dict.fromkeys(_TOTALS, 0.0)
+        # It lies beside the sums, so that `update` never waits for the device.
+        with torch.inference_mode(False):
+            self._ledger = torch.zeros(len(TOTALS), dtype=torch.float64, device="cpu")
 
     @property
     def batches(self) -> int:
         """The number of batches in the result."""
-        return int(self._totals["batches"])
+        return int(self._scalars()["batches"])
 
     @property
     def skipped(self) -> int:
         """The number of batches left out because a gradient held inf or NaN."""
-        return int(self._totals["skipped"])
+        return int(self._scalars()["skipped"])
 
     def update(self, grads: Grads, labels: Labels) -> None:
         """Add one batch, given as for :func:`accordance`. No reference to it is kept."""
@@ -93,26 +93,15 @@ class AccordanceTracker:
         gradients, keys = self._select(given)
         present, classes = list(dict.fromkeys(values)), index_values(values)
 
-        mean = None
         if all(label in self._sums for label in present):
-            sums = self._sums_of(present)
-            mean = dispatch.try_kernels(
-                gradients, lambda kernels: kernels.accumulate(classes, sums)
-            )
-        if mean is None:
-            checked, device = check(gradients)
-            self._grow(present, self._layouts_for(checked), device)
-            self._keys = keys
-            mean = dispatch.accumulate(gradients, checked, device, classes, self._sums_of(present))
-
-        mean = mean.squeeze()
-        added = mean.isfinite().double()
-        pairs = math.comb(len(present), 2)
-        increments = (mean.nan_to_num() * pairs, added * pairs, added, 1 - added)
-        for name, increment in zip(_TOTALS, increments, strict=True):
-            self._totals[name] = self._totals[name] + increment
-        for label in present:
-            self._counts[label] = self._counts[label] + added
+            account = self._account(present)
+            mean = dispatch.try_kernels(gradients, lambda ours: ours.accumulate(classes, account))
+            if mean is not None:
+                return
+        checked, device = check(gradients)
+        self._grow(present, self._layouts_for(checked), device)
+        self._keys = keys
+        dispatch.accumulate(gradients, checked, device, classes, self._account(present))
 
     def compute(self) -> Tensor:
         """Return the mean cosine over pairs that differ in class and batch, as 0-d float32."""
@@ -120,10 +109,10 @@ class AccordanceTracker:
             return self._compute()
 
     def _compute(self) -> Tensor:
-        counts = [int(count) for count in self._counts.values()]
-        pairs = (sum(counts) ** 2 - sum(c * c for c in counts)) // 2 - int(
-            self._totals["within_pairs"]
-        )
+        scalars = self._scalars()
+        counts = scalars["counts"]
+        pairs = math.comb(sum(counts), 2) - sum(math.comb(count, 2) for count in counts)
+        pairs -= int(scalars["within_pairs"])
         if pairs == 0:
             raise ValueError(
                 "There is no pair to average over: that takes two batches and two classes, but "
@@ -131,7 +120,7 @@ class AccordanceTracker:
                 f"{self.skipped} batches that held inf or NaN."
             )
         between_classes = gram(list(self._sums.values())).triu(1).sum()
-        mean: Tensor = (between_classes - float(self._totals["within"])) / pairs
+        mean: Tensor = (between_classes - scalars["within"]) / pairs
         return mean.clamp(-1, 1).float().to(self._device())
 
     def merged(self, process_group: Group = None) -> "AccordanceTracker":
@@ -168,10 +157,9 @@ class AccordanceTracker:
                     target.copy_(own)
         sum_over_ranks([s for row in merged._sums.values() for s in row if s is not None], group)
         for rank in ranks:
-            for label, count in zip(rank["labels"], rank["counts"], strict=True):
-                merged._counts[label] += count
-            for name in _TOTALS:
-                merged._totals[name] += rank[name]
+            counts = dict(zip(rank["labels"], rank["counts"], strict=True))
+            totals = [*(rank[name] for name in TOTALS), *(counts.get(label, 0) for label in labels)]
+            merged._ledger += merged._ledger.new_tensor(totals)
         return merged
 
     def state_dict(self) -> dict[str, Any]:
@@ -194,22 +182,25 @@ class AccordanceTracker:
             raise ValueError("state is damaged: its sums do not match its labels and parameters.")
         with torch.inference_mode(False):
             sums = [tuple(None if s is None else s.detach().clone() for s in row) for row in rows]
+            totals = [*(state[name] for name in TOTALS), *state["counts"]]
+            self._ledger = torch.tensor(list(map(float, totals)), dtype=torch.float64, device="cpu")
         self._watched, self._keys = state["watched"], state["keys"]
         self._sums = dict(zip(labels, sums, strict=True))
-        self._counts = dict(zip(labels, map(float, state["counts"]), strict=True))
-        self._totals = {name: float(state[name]) for name in _TOTALS}
 
     def _scalars(self) -> dict[str, Any]:
+        values = self._ledger.tolist()
         return {
             "watched": self._watched,
             "keys": self._keys,
-            "labels": list(self._counts),
-            "counts": [int(count) for count in self._counts.values()],
-            **{name: float(total) for name, total in self._totals.items()},
+            "labels": list(self._sums),
+            "counts": [int(count) for count in values[len(TOTALS) :]],
+            **dict(zip(TOTALS, values, strict=False)),
         }
 
-    def _sums_of(self, labels: Sequence[Label]) -> Sums:
-        return tuple(self._sums[label] for label in labels)
+    def _account(self, labels: Sequence[Label]) -> Account:
+        slots = {label: slot for slot, label in enumerate(self._sums)}
+        sums = tuple(self._sums[label] for label in labels)
+        return Account(sums, self._ledger, [slots[label] for label in labels])
 
     def _device(self) -> torch.device | None:
         return next((s.device for row in self._sums.values() for s in row if s is not None), None)
@@ -282,11 +273,8 @@ class AccordanceTracker:
             self._sums = {
                 label: tuple(map(grown, self._sums.get(label, absent), layouts)) for label in labels
             }
-        self._counts = {label: self._counts.get(label, 0.0) for label in labels}
-        for scalars in (self._counts, self._totals):
-            for name, value in scalars.items():
-                if isinstance(value, Tensor):
-                    scalars[name] = value.to(float64_device(device))  # type: ignore[index]
+            ledger = self._ledger.to(float64_device(device))
+            self._ledger = F.pad(ledger, (0, len(TOTALS) + len(labels) - len(ledger)))
 
     def _check_fit(self, classes: int, per_class: int, held: int, device: torch.device) -> None:
         free = available_bytes(device)

@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from floodingx_ext._accordance import KERNELS_ENABLED, has_kernel, native
+from floodingx_ext._accordance import native, why_no_kernel
 
 
 def _devices() -> dict[torch.device, str]:
@@ -18,8 +18,7 @@ def _devices() -> dict[torch.device, str]:
 
 
 def _path(device: torch.device) -> str:
-    if not has_kernel(device):
-        cause = "this build has no kernel for it" if KERNELS_ENABLED else "FLOODINGX_BACKEND=torch"
+    if cause := why_no_kernel(device):
         return f"plain torch ({cause})"
     return f"{native.instruction_set()} kernel" if device.type == "cpu" else "CUDA kernel"
 

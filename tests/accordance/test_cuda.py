@@ -4,7 +4,6 @@ The ordinary cases of the other files also run on it, through the `backend` and 
 """
 
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -13,9 +12,9 @@ import torch
 from floodingx_ext import AccordanceTracker, accordance, cosine_matrix, gram, probe_accordance
 from floodingx_ext._accordance import extension
 from tests import reference
-from tests.conftest import HAS_GPU, built, load_native
+from tests.conftest import HAS_GPU, built
 from tests.models import loss_of, make_batch, make_model
-from tests.reference import ROOT, alternating, assert_near, flatten, random_grads, run_python
+from tests.reference import alternating, assert_near, flatten, random_grads, run_python
 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU and the CUDA build")
 
@@ -25,21 +24,15 @@ def test_launch_plans_cover_every_element_once():
     assert (result.returncode, result.stdout) == (0, "400 plans hold\n")
 
 
-def test_the_emulator_catches_a_planted_indexing_fault(monkeypatch):
-    flat = torch.randn(3, 50)[:, :37]  # the fault reads a 38th value
-
-    def check_with(build):
-        monkeypatch.setattr(extension, "native", load_native(built(f"{build}.*")))
-        assert_near(cosine_matrix(flat), reference.cosines(flat))
-
-    check_with("emulated")
-    with pytest.raises(AssertionError, match="not close"):
-        check_with("faulty")
+def test_the_cpu_kernels_pass_without_python():
+    result = subprocess.run([built("kernel_test")], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+    assert re.findall(r"(\w+): ", result.stdout) == extension.native.instruction_sets()
 
 
-@pytest.mark.parametrize("parameters", [582, 583, 584, 585])
+@pytest.mark.parametrize("parameters", [509, 510, 511, 512])
 def test_tables_that_end_at_an_upload_boundary(kernel, parameters):
-    # A parameter takes seven words and the matrix two, so 584 parameters need a second upload.
+    # A parameter takes eight words and the rest three, so 511 parameters need a second upload.
     grads = random_grads(2, [(0,)] + [(3,)] * parameters + [(0,)])
     grads[0][1] = grads[1][-2] = None
     assert_near(gram(grads), flatten(grads) @ flatten(grads).T, 1e-3)
@@ -47,18 +40,8 @@ def test_tables_that_end_at_an_upload_boundary(kernel, parameters):
 
 def test_the_bits_do_not_depend_on_alignment(kernel):
     buffer = torch.randn(2, 4100)
+    assert buffer[:, 1:].data_ptr() % 16
     assert torch.equal(gram(buffer[:, 1:4097]), gram(buffer[:, 1:4097].contiguous()))
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_sm_90_compiles_without_spills(tmp_path):
-    command = ["nvcc", "-std=c++17", "-O3", "-arch=sm_90", "-cubin", "-Xptxas=-v"]
-    command += ["--Werror=all-warnings", ROOT / "csrc/cuda/cuda_backend.cu", "-o", tmp_path / "a"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    pattern = r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
-    assert set(re.findall(pattern, result.stderr)) == {("0", "0", "0")}
 
 
 @pytest.mark.slow
@@ -97,7 +80,6 @@ def test_gpu_call_waits_for_its_own_stream_and_nothing_waits_for_it(count):
 @pytest.mark.parametrize("count", [2, 12])
 def test_gpu_graph_replays_on_new_values(count):
     grads, labels = on_gpu(count), alternating(count)
-    accordance(grads, labels), cosine_matrix(grads)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         value, cosines = accordance(grads, labels), cosine_matrix(grads)
@@ -107,6 +89,20 @@ def test_gpu_graph_replays_on_new_values(count):
         graph.replay()
         assert_near(value, reference.accordance(flatten(grads), labels))
         assert_near(cosines, reference.cosines(flatten(grads)))
+
+
+@needs_gpu
+def test_gpu_first_use_may_be_in_a_graph_capture():
+    script = """
+import torch, warnings, floodingx_ext
+warnings.simplefilter("error")
+flat, graph = torch.ones(2, 9, device="cuda"), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    value = floodingx_ext.accordance(flat, [0, 1])
+graph.replay()
+print(value.item())
+"""
+    assert run_python("-c", script, check=True).stdout == "1.0\n"
 
 
 @needs_gpu

@@ -29,7 +29,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("count", [2, 5, 11])
+@pytest.mark.parametrize("count", [2, 5, 11, 17])
 def test_every_form_gives_the_definition(form, count):
     grads, labels = random_grads(count, SHAPES), alternating(count)
     flat = flatten(grads)
@@ -39,7 +39,7 @@ def test_every_form_gives_the_definition(form, count):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("count", [1, 2, 3, 4, 7, 8, 9, 35])
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 7, 8, 9, 16, 17, 35])
 def test_every_tile_shape_and_dtype(count, dtype):
     grads = random_grads(count, [(1061,), (3,)], dtype)
     flat, tolerance = flatten(grads), 1e-13 if dtype == torch.float64 else 1e-6
@@ -49,7 +49,7 @@ def test_every_tile_shape_and_dtype(count, dtype):
         assert_near(accordance(grads, labels), reference.accordance(flat, labels), tolerance)
 
 
-@pytest.mark.parametrize("count", [2, 6, 10])
+@pytest.mark.parametrize("count", [2, 6, 10, 18])
 def test_tensors_that_span_several_stripes(count):
     grads, labels = random_grads(count, [(70_001,), (5,), (17_000,)]), alternating(count)
     assert_near(accordance(grads, labels), reference.accordance(flatten(grads), labels))
@@ -141,7 +141,7 @@ STYLES = ["none", "reversed dimensions", "gaps", "offset", "negative bit", "spar
 @st.composite
 def odd_gradients(draw):
     torch.manual_seed(draw(st.integers(0, 2**16)))
-    count = draw(st.integers(2, 13))
+    count = draw(st.integers(2, 20))
     shapes = st.lists(st.integers(0, 5), max_size=3) | st.tuples(st.integers(1, 70))
     columns = [random_grads(count, [(2,)])]  # so that no gradient is all None
     for shape in draw(st.lists(shapes, max_size=4)):
@@ -174,7 +174,7 @@ def test_any_mix_of_layouts_dtypes_and_gaps(case):
 
 @given(
     st.lists(st.integers(1, 4), max_size=3),
-    st.integers(2, 11),
+    st.integers(2, 20),
     st.sampled_from(["plain", *STYLES[1:]]),
     st.sampled_from(DTYPES),
 )

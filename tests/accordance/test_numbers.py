@@ -9,7 +9,7 @@ from floodingx_ext import accordance, cosine_matrix, gram
 from tests import reference
 from tests.reference import DTYPES, alternating, assert_near, flatten, random_grads
 
-COUNTS = [2, 6, 10]  # widened, float32 runs, and the sweep
+COUNTS = [2, 6, 10, 18]  # widened, float32 runs, and the sweep on CUDA and on the CPU
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -92,7 +92,7 @@ def test_a_zero_gradient_has_cosine_zero(backend, count):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("count", [3, 10])
+@pytest.mark.parametrize("count", [3, 10, 18])
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
 def test_inf_or_nan_gives_nan_even_against_zeros(backend, dtype, count, poison):
     grads = random_grads(count, [(40,), (3,)], dtype)

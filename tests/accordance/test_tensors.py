@@ -48,10 +48,25 @@ def test_a_square_column_major_tensor_beside_a_row_major_one(backend):
 
 
 def test_misaligned_memory(backend):
-    raw = bytearray(1) + torch.arange(40.0).cpu().numpy().tobytes()
-    odd = torch.frombuffer(raw, dtype=torch.float32, offset=1).to(torch.get_default_device())
-    assert_right([[odd], [torch.randn(40)]])
-    assert_near(cosine_matrix(odd.view(2, 20)), reference.cosines(odd.view(2, 20)))
+    values = torch.arange(40.0)
+    raw = torch.cat([torch.zeros(1, dtype=torch.uint8), values.view(torch.uint8)])
+    if raw.is_cuda:  # a copy to the device would align it
+        place = {
+            "shape": (40,),
+            "typestr": "<f4",
+            "data": (raw.data_ptr() + 1, False),
+            "version": 2,
+        }
+        odd = torch.as_tensor(type("Raw", (), {"__cuda_array_interface__": place})())
+    else:
+        odd = torch.frombuffer(raw.numpy(), dtype=torch.float32, offset=1)
+    assert odd.data_ptr() % 4 == 1
+    other = torch.randn(40)
+    assert_near(cosine_matrix([odd, other]), reference.cosines(torch.stack([values, other])))
+    assert_near(
+        accordance([odd, other], [0, 1]), reference.cosines(torch.stack([values, other]))[0, 1]
+    )
+    assert_near(cosine_matrix(odd.view(2, 20)), reference.cosines(values.view(2, 20)))
 
 
 def test_empty_tensors_and_none_keep_their_slots(backend):
@@ -64,7 +79,7 @@ def test_empty_tensors_and_none_keep_their_slots(backend):
     assert_right(grads)
 
 
-@pytest.mark.parametrize("count", [2, 9])
+@pytest.mark.parametrize("count", [2, 9, 17])
 def test_gradients_of_no_values_are_zero(backend, count):
     assert accordance(torch.empty(count, 0), alternating(count)) == 0
     assert gram(torch.empty(count, 0)).eq(0).all()
@@ -90,7 +105,7 @@ def embedding_gradient(table, rows):
     return torch.autograd.grad((output * torch.randn_like(output)).sum(), table)[0]
 
 
-@pytest.mark.parametrize("count", [3, 12])
+@pytest.mark.parametrize("count", [3, 12, 19])
 def test_sparse_gradients_with_repeated_rows(backend, count):
     table = torch.randn(20, 6, requires_grad=True)
     grads = [[embedding_gradient(table, [3, 3, g, 19 - g])] for g in range(count)]
@@ -149,10 +164,10 @@ def test_sharing_some_tensors_is_no_mistake(backend):
 
 
 def test_a_device_without_a_kernel_warns_once(monkeypatch):
-    monkeypatch.setattr(dispatch, "has_kernel", lambda device: False)
+    monkeypatch.setattr(dispatch, "why_no_kernel", lambda device: "it has none")
     dispatch._warn_of_plain_path.cache_clear()
     flat = torch.randn(5, 2).T[:, ::2]  # a layout that the native module declines
-    with pytest.warns(UserWarning, match="no kernel for these cpu tensors") as caught:
+    with pytest.warns(UserWarning, match="these cpu tensors.*it has none") as caught:
         results = [cosine_matrix(flat) for _ in range(2)]
     assert len(caught) == 1
     assert_near(results[1], reference.cosines(flat))

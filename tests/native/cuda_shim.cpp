@@ -6,9 +6,11 @@
 #include <algorithm>
 #include <mutex>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "cuda/cuda_backend.h"
+#include "cuda/launch_plan.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/common_interface_defs.h>
@@ -28,8 +30,15 @@ constexpr size_t kStackBytes = 96 << 10;
 
 enum class State { kReady, kAtShuffle, kAtBarrier, kDone };
 
+// A fiber's first turn starts from `start`, and every later one from `jump`.
+struct Context {
+  ucontext_t start;
+  void* jump[5];
+  bool has_run = false;
+};
+
 struct Fiber {
-  ucontext_t context;
+  Context context;
   std::vector<char> stack;
   State state;
   double offered, received;
@@ -37,20 +46,24 @@ struct Fiber {
 };
 
 Fiber fibers[kMaxThreads];
-ucontext_t scheduler;
+Context scheduler;
 const void* scheduler_stack;
 size_t scheduler_stack_bytes;
 const std::function<void()>* body;
 
-// Not swapcontext, which the address sanitizer makes very slow.
-void switch_to(ucontext_t& from, ucontext_t& to, const void* stack, size_t bytes) {
+__attribute__((noinline, no_sanitize("address"))) void resume(Context& context) {
+  if (context.has_run) __builtin_longjmp(context.jump, 1);
+  setcontext(&context.start);
+}
+
+// Not swapcontext, whose system call would take most of the emulator's time.
+__attribute__((noinline, no_sanitize("address"))) void switch_to(Context& from, Context& to,
+                                                                 const void* stack, size_t bytes) {
   void* saved = nullptr;
-  volatile bool returned = false;
-  getcontext(&from);
-  if (!returned) {
-    returned = true;
+  from.has_run = true;
+  if (!__builtin_setjmp(from.jump)) {
     __sanitizer_start_switch_fiber(&saved, stack, bytes);
-    setcontext(&to);
+    resume(to);
   }
   __sanitizer_finish_switch_fiber(saved, nullptr, nullptr);
 }
@@ -73,9 +86,10 @@ void start(Fiber& fiber) {
   fiber.state = State::kReady;
   if (!fiber.stack.empty()) return;
   fiber.stack.resize(kStackBytes);
-  getcontext(&fiber.context);
-  fiber.context.uc_stack = {fiber.stack.data(), 0, kStackBytes};
-  makecontext(&fiber.context, serve_threads, 0);
+  fiber.context.has_run = false;
+  getcontext(&fiber.context.start);
+  fiber.context.start.uc_stack = {fiber.stack.data(), 0, kStackBytes};
+  makecontext(&fiber.context.start, serve_threads, 0);
 }
 
 [[noreturn]] void fail(const char* what) {
@@ -128,20 +142,105 @@ double exchange_in_warp(double value, int lane_mask) {
   return fiber.received;
 }
 
-namespace floodingx {
+namespace {
 
-void cuda::run_grid(int64_t blocks, int threads, const std::function<void()>& thread_body) {
+struct Machine {
+  int device = 0;  // a new one for each set-up, so that its first use is checked again
+  std::string trouble;
+  int broken_kernel = -1;   // by the order of first launches; it does nothing
+  bool is_checked = false;  // the check runs only where a test asks for it
+  int64_t launches = 0;
+  std::vector<void (*)()> kernels;
+  cudaError_t last_error = cudaSuccess;
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
+  std::vector<double> memory;
+} machine;
+
+cudaError_t unless_capturing() {
+  const bool is_forbidden =
+      machine.trouble == "capturing" && machine.mode != cudaStreamCaptureModeRelaxed;
+  return is_forbidden ? "operation not permitted when stream is capturing" : cudaSuccess;
+}
+
+}  // namespace
+
+int planted_fault = 0;
+
+cudaError_t cudaGetLastError() { return std::exchange(machine.last_error, cudaSuccess); }
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return machine.trouble == "old driver" ? "CUDA driver version is insufficient" : cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, machine.mode);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int) {
+  *stream = &machine;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return unless_capturing(); }
+
+cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  machine.memory.assign(bytes / 8, NAN);
+  *memory = machine.memory.data();
+  return machine.trouble == "no memory" ? "out of memory" : unless_capturing();
+}
+
+void run_grid(void (*kernel)(), size_t argument_bytes, int64_t blocks, int threads,
+              const std::function<void()>& thread_body) {
   static std::mutex one_grid;
   const std::lock_guard lock(one_grid);
+  if (machine.trouble == "no image") machine.last_error = "no kernel image is available";
+  if (machine.trouble == "small arguments" && argument_bytes > 4096)
+    machine.last_error = "invalid argument";
+  auto& kernels = machine.kernels;
+  const auto number = std::find(kernels.begin(), kernels.end(), kernel) - kernels.begin();
+  if (number == static_cast<int64_t>(kernels.size())) kernels.push_back(kernel);
+  ++machine.launches;
+  if (machine.last_error || number == machine.broken_kernel) return;
   body = &thread_body;
   gridDim.x = static_cast<unsigned>(blocks);
   blockDim.x = threads;
   for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block();
 }
 
+// What the tests call through ctypes.
+#pragma GCC visibility push(default)
+extern "C" {
+
+// `most_blocks` lowers every limit on a grid, unless it is 0.
+void shim_set_up(bool is_checked, const char* trouble, int broken_kernel, int fault,
+                 int most_blocks) {
+  const int device = machine.device + 1;
+  machine = {};
+  machine.device = device, machine.is_checked = is_checked;
+  machine.trouble = trouble, machine.broken_kernel = broken_kernel;
+  planted_fault = fault;
+  floodingx::cuda::grid_limits = {};
+  if (most_blocks) floodingx::cuda::grid_limits = {most_blocks, most_blocks, most_blocks};
+}
+
+int shim_launches() { return static_cast<int>(std::exchange(machine.launches, 0)); }
+int shim_distinct_kernels() { return static_cast<int>(machine.kernels.size()); }
+bool shim_is_mode_restored() { return machine.mode == cudaStreamCaptureModeGlobal; }
+}
+#pragma GCC visibility pop
+
+namespace floodingx {
+
 const char* const kCudaBuild = "";
 
+std::string kernel_fault(int32_t, int32_t) {
+  return machine.is_checked ? cuda::fault_on(machine.device) : "";
+}
+
 std::unique_ptr<Backend> backend_for(Placement placement) {
+  if (!kernel_fault(placement.device_type, placement.device_index).empty()) return nullptr;
   // A GPU's fresh memory holds anything, so the workspace starts as NaN.
   placement.allocate = [allocate = placement.allocate](int64_t words) {
     return std::memset(allocate(words), 0xff, words * 8);

@@ -73,19 +73,53 @@ inline float __half2float(uint16_t bits) {
   return bits >> 15 ? -magnitude : magnitude;
 }
 
-namespace floodingx::cuda {
-
-struct DeviceGuard {
-  explicit DeviceGuard(int) {}
-};
-
-void run_grid(int64_t blocks, int threads, const std::function<void()>& thread_body);
-
-template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, void*,
-            const Arguments&... arguments) {
-  static_assert((sizeof(Parameters) + ...) <= 32764, "too many bytes of kernel arguments");
-  run_grid(blocks, threads, [&] { kernel(arguments...); });
+template <class T>
+T __ldcg(const T* address) {
+  return *address;
 }
 
-}  // namespace floodingx::cuda
+inline void __threadfence() {}
+
+inline unsigned atomicAdd(unsigned* address, unsigned value) { return (*address += value) - value; }
+
+inline bool __any_sync(unsigned mask, bool is_true) {
+  for (int distance = 16; distance > 0; distance /= 2)
+    is_true |= __shfl_xor_sync(mask, is_true, distance);
+  return is_true;
+}
+
+// The runtime. A test can make it fail as drivers and GPUs do; see shim_set_up in cuda_shim.cpp.
+using cudaError_t = const char*;
+using cudaStream_t = void*;
+constexpr cudaError_t cudaSuccess = nullptr;
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
+constexpr int cudaStreamNonBlocking = 1, cudaMemcpyDefault = 4;
+
+inline const char* cudaGetErrorString(cudaError_t error) { return error; }
+cudaError_t cudaGetLastError();
+cudaError_t cudaGetDevice(int* device);
+inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int flags);
+inline cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaMalloc(void** memory, size_t bytes);
+inline cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, int,
+                                   cudaStream_t) {
+  std::memcpy(target, source, bytes);
+  return cudaSuccess;
+}
+
+extern int planted_fault;  // which of the faults in tests/native/CMakeLists.txt is on, if any
+
+void run_grid(void (*kernel)(), size_t argument_bytes, int64_t blocks, int threads,
+              const std::function<void()>& thread_body);
+
+template <class... Parameters, class... Arguments>
+void emulate(void (*kernel)(Parameters...), int64_t blocks, int threads, void*,
+             const Arguments&... arguments) {
+  constexpr size_t kBytes = (sizeof(Parameters) + ...);
+  static_assert(kBytes <= 32764, "too many bytes of kernel arguments");
+  run_grid(reinterpret_cast<void (*)()>(kernel), kBytes, blocks, threads,
+           [&] { kernel(arguments...); });
+}

@@ -1,0 +1,161 @@
+// Runs every CUDA kernel on small inputs and compares it with the CPU's, before a user's first
+// call. A kernel can fail to load for its driver or its GPU, and that must not end a training run.
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <random>
+
+#include "../cpu/cpu_backend.h"
+#include "cuda_backend.h"
+#include "launch_plan.h"
+#include "runtime.cuh"
+
+namespace floodingx::cuda {
+namespace {
+
+constexpr int64_t kLength = kWarpValues + 40;  // a whole slice and a partial one
+constexpr int64_t kArenaWords = 1 << 16, kWorkspaceWords = 1 << 15, kClasses = 2;
+
+// Memory and a stream of our own, which a graph that the caller is capturing never sees.
+class Sandbox {
+ public:
+  explicit Sandbox(int32_t device) : guard_(device) {
+    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    // Never freed: that would wait for the whole device, which a capture forbids.
+    check(cudaMalloc(&memory, 8 * (kArenaWords + kWorkspaceWords)));
+  }
+  ~Sandbox() { cudaStreamDestroy(stream); }
+
+  void copy(void* target, const void* source, int64_t words) const {
+    check(cudaMemcpyAsync(target, source, 8 * words, cudaMemcpyDefault, stream));
+    check(cudaStreamSynchronize(stream));
+  }
+
+  cudaStream_t stream = nullptr;
+  void* memory = nullptr;
+
+ private:
+  struct AllowedDuringCapture {
+    AllowedDuringCapture() { check(cudaThreadExchangeStreamCaptureMode(&mode)); }
+    ~AllowedDuringCapture() { cudaThreadExchangeStreamCaptureMode(&mode); }
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  } allowed_;
+  DeviceGuard guard_;
+};
+
+// Gradients with one parameter of each of the first `dtypes` dtypes, and room for the results. It
+// holds offsets, so that it can be read in the host's memory and in the device's.
+class Example {
+ public:
+  Example(int64_t count, int dtypes, bool has_huge_row) : count_(count), dtypes_(dtypes) {
+    std::mt19937 random(0);
+    words.resize(2 * (1 + (kOutput + dtypes * count * count) / 2));
+    sums_ = static_cast<int64_t>(words.size());
+    words.resize(sums_ + dtypes * kClasses * kLength / 2);
+    for (int dtype = 0; dtype < dtypes; ++dtype) {
+      for (int64_t g = 0; g < count; ++g)
+        add_row(static_cast<DType>(dtype), has_huge_row && g == 1, random);
+    }
+  }
+
+  void run(Backend& backend, int operation, void* memory) const {
+    double* const base = static_cast<double*>(memory);
+    Operands operands;
+    operands.count = count_, operands.parameters = dtypes_, operands.classes = kClasses;
+    operands.has_float64 = dtypes_ == kDTypes;
+    for (int32_t p = 0; p < dtypes_; ++p) {
+      operands.segments.push_back({kLength, 0, p * count_, 0, p, static_cast<DType>(p)});
+    }
+    for (int64_t row : rows_) operands.addresses.push_back(base + row);
+    for (int64_t i = 0; i < dtypes_ * kClasses; ++i) {
+      operands.sums.push_back(reinterpret_cast<float*>(base + sums_) + i * kLength);
+    }
+    std::vector<int64_t> classes(count_);
+    for (int64_t g = 0; g < count_; ++g) classes[g] = g % kClasses;
+    const int64_t slots[kClasses] = {1, 0};
+    const Output output{base + kOutput, DType::kFloat64};
+    if (operation < 2) return backend.matrix(operands, {true, operation == 1}, output);
+    backend.accumulate(operands, make_cells(classes, {}), {base, slots, kClasses}, output);
+  }
+
+  bool agree(const std::vector<double>& ours, const std::vector<double>& theirs) const {
+    std::vector<float> a(dtypes_ * kClasses * kLength), b(a.size());
+    std::memcpy(a.data(), &ours[sums_], a.size() * sizeof(float));
+    std::memcpy(b.data(), &theirs[sums_], b.size() * sizeof(float));
+    const auto is_near = [](double x, double y) { return std::abs(x - y) < 2e-6; };
+    return std::equal(a.begin(), a.end(), b.begin(), is_near) &&
+           std::equal(ours.begin(), ours.begin() + sums_, theirs.begin(), is_near);
+  }
+
+  std::vector<double> words;  // the ledger, the output, the sums, and then the gradients
+
+ private:
+  static constexpr int64_t kOutput = Ledger::kCounts + kClasses;
+
+  // A huge row overflows float32 when squared, and so needs the second pass.
+  void add_row(DType dtype, bool is_huge, std::mt19937& random) {
+    rows_.push_back(static_cast<int64_t>(words.size()));
+    words.resize(words.size() + kLength * size_of(dtype) / 8);
+    char* target = reinterpret_cast<char*>(&words[rows_.back()]);
+    for (int64_t i = 0; i < kLength; ++i, target += size_of(dtype)) {
+      const double wide = (random() % 1024 / 256.0 - 1) * (is_huge ? 1e30 : 1);
+      const float narrow = static_cast<float>(wide);
+      uint32_t bits;
+      std::memcpy(&bits, &narrow, sizeof bits);
+      const uint16_t half = dtype == DType::kBfloat16 ? bits >> 16 : 0x3800 + random() % 2048;
+      const void* sources[kDTypes] = {&narrow, &half, &half, &wide};
+      std::memcpy(target, sources[static_cast<int>(dtype)], size_of(dtype));
+    }
+  }
+
+  int64_t count_, sums_;
+  int dtypes_;
+  std::vector<int64_t> rows_;
+};
+
+void check_kernels(int32_t device) {
+  const Sandbox sandbox(device);
+  const auto workspace = [&](int64_t words) -> void* {
+    if (words > kWorkspaceWords) throw std::logic_error("the check's workspace is too small");
+    // Ones, because a second pass would cover for a kernel that left zeros or NaN behind.
+    double* const memory = static_cast<double*>(sandbox.memory) + kArenaWords;
+    sandbox.copy(memory, std::vector<double>(words, 1).data(), words);
+    return memory;
+  };
+  const auto on_device = make_backend({0, device, sandbox.stream, workspace});
+  for (int64_t count : {2, 4, 8, 13}) {  // one for each tiling
+    for (int variant = 0; variant < 4; ++variant) {
+      const Example example(count, kDTypes - variant % 2, variant / 2);
+      const int64_t size = static_cast<int64_t>(example.words.size());
+      if (size > kArenaWords) throw std::logic_error("the check's memory is too small");
+      for (int operation = 0; operation < 3; ++operation) {
+        std::vector<double> expected = example.words, found(size);
+        example.run(*cpu::make_backend(), operation, expected.data());
+        sandbox.copy(sandbox.memory, example.words.data(), size);
+        example.run(*on_device, operation, sandbox.memory);
+        sandbox.copy(found.data(), sandbox.memory, size);
+        if (!example.agree(found, expected)) {
+          throw std::runtime_error("it gave a wrong result for " + std::to_string(count) +
+                                   " gradients");
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::string fault_on(int32_t device) {
+  static std::mutex mutex;
+  static std::map<int32_t, std::string> faults;
+  const std::lock_guard lock(mutex);
+  const auto [entry, is_new] = faults.try_emplace(device);
+  try {
+    if (is_new) check_kernels(device);
+  } catch (const std::exception& error) {
+    entry->second = std::string("the CUDA kernel failed its check: ") + error.what();
+  }
+  return entry->second;
+}
+
+}  // namespace floodingx::cuda
