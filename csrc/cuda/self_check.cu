@@ -123,6 +123,14 @@ void check_kernels(int32_t device) {
     return memory;
   };
   const auto on_device = make_backend({0, device, sandbox.stream, workspace});
+  // First a call without segments, whose tables are zeros: bad tables would send the rest astray.
+  Operands nothing;
+  nothing.count = nothing.parameters = 1;
+  on_device->matrix(nothing, {true, false}, {sandbox.memory, DType::kFloat64});
+  double stored;
+  sandbox.copy(&stored, static_cast<double*>(sandbox.memory) + kArenaWords, 1);
+  if (stored != 0) throw std::runtime_error("it did not store its tables");
+
   for (int64_t count : {2, 4, 8, 13}) {  // one for each tiling
     for (int variant = 0; variant < 4; ++variant) {
       const Example example(count, kDTypes - variant % 2, variant / 2);

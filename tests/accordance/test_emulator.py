@@ -122,7 +122,7 @@ def test_a_kernel_that_fails_gives_way_to_plain_torch_with_one_warning(
     machine, capsys, trouble, cause
 ):
     shim, tracker = (
-        machine(checked=True, trouble=trouble, broken=-1 if trouble else 1),
+        machine(checked=True, trouble=trouble, broken=-1 if trouble else 3),
         AccordanceTracker(),
     )
     flat = rows(4, 9)
