@@ -17,7 +17,7 @@ from floodingx_ext.data._table import ReadOptions, Table, check_size, chosen_par
 PARQUET_SUFFIXES = (".parquet", ".pq")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
-_FASTTEXT_LINE = re.compile(r"\s*((?:__label__[^\s,;|]+(?: +|$))*)(?:, )?(.*)", re.DOTALL)
+_FASTTEXT_LINE = re.compile(r"\s*((?:__label__[^\s,;|]+(?:\s+|$))*)(?:, )?(.*)", re.DOTALL)
 
 
 def read_table(path: Path, options: ReadOptions) -> Table:
@@ -99,7 +99,10 @@ def _read_workbook(source: str, content: bytes, options: ReadOptions) -> Table:
         raise ValueError(f"{source} cannot be read as an Excel workbook: {error}") from None
     if not sheets:
         raise ValueError(f"{source} is empty.")
-    return read_cells(source, sheets[chosen_part(source, list(sheets), options, "sheet")], options)
+    # A sheet of notes has no row with two cells, so it cannot be the table.
+    tables = [name for name, rows in sheets.items() if any(len(r) - r.count("") > 1 for r in rows)]
+    names = tables if tables and options.part is None else list(sheets)
+    return read_cells(source, sheets[chosen_part(source, names, options, "sheet")], options)
 
 
 def _read_parquet(source: str, content: bytes) -> Table:
