@@ -13,6 +13,7 @@ from floodingx_ext.robustness import ATTACK_CHOICES, LIMITS, PRESETS, RESOURCES
 SOURCE = "file data_dir validation_file rows validation_rows"
 
 _CHOICES = ATTACK_CHOICES | {"preset": PRESETS}
+_MOST_CHOICES_IN_USAGE = 3  # argparse prints them up to four times
 _PLACEHOLDERS = {
     **dict.fromkeys(("data_dir", "output", "vectors", "use", "nltk_data", "wordnet"), "FOLDER"),
     **dict.fromkeys(("file", "validation_file"), "FILE"),
@@ -27,8 +28,12 @@ def add_flags(parser: ArgumentParser, title: str, names: str, **own_help: str) -
     group = parser.add_argument_group(title)
     for name in names.split():
         options: dict[str, Any] = {"type": PARSERS.get(name, str)}
+        text = own_help.get(name, HELP[name])
         if name in _CHOICES:
-            options["choices"] = list(_CHOICES[name])
+            options["choices"] = choices = list(_CHOICES[name])
+            if len(choices) > _MOST_CHOICES_IN_USAGE:
+                options["metavar"] = "NAME"
+                text += f". The choices are {', '.join(map(str, choices))}"
         else:
             options["metavar"] = _PLACEHOLDERS.get(name, "N")
         if name in LISTS:
@@ -39,7 +44,6 @@ def add_flags(parser: ArgumentParser, title: str, names: str, **own_help: str) -
                 "action": "store_true" if is_one_way else BooleanOptionalAction,
                 "default": None,
             }
-        text = own_help.get(name, HELP[name])
         group.add_argument(flag(name), help=text.replace("%", "%%"), **options)
 
 

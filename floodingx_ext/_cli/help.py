@@ -10,8 +10,9 @@ from floodingx_ext.robustness import (
 
 FILE_KINDS = "labelled texts (CSV, TSV, Excel, JSON, Parquet, fastText, or a folder per class)"
 ATTACK_KINDS = (
-    "The first three are the paper's, and the next three are substitutes for them that are easier "
-    "to install. With -margin, an attack steers by the logit margin instead of by probabilities"
+    "The paper's attacks are textfooler, bert-attack and textbugger; the others are substitutes "
+    "that are easier to install. With -margin, an attack steers by the logit margin instead of by "
+    "probabilities"
 )
 
 HELP = {

@@ -56,7 +56,7 @@ UNTIDY = [["Reviews"], [], [None, "Text", "LABEL"], [None, *ROWS[0]], [], [None,
         ("a.jsonl", "\n".join(json.dumps({"text": t, "label": [c]}) for t, c in ROWS), {}),
         ("a.train", "__label__pos a fine film\n\n__label__neg dull; too long\n", {}),
         ("a.train", "__label__pos a fine film\n__label__neg\xa0dull; too long\n", {}),
-        ("a.xlsx", workbook(before=[["Read me"]], data=ROWS, after=[["Thanks"], ["again"]]), {}),
+        ("a.xlsx", workbook(before=[["Read me"]], data=UNTIDY, after=[["Thanks"], ["again"]]), {}),
         (
             "a.csv",
             "pos;'a fine film'\nneg;'dull; too long'",

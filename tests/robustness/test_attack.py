@@ -180,7 +180,7 @@ def test_missing_resources_are_all_named_before_any_work(floodingx, trained, tmp
     flags = [f"--vectors={tmp_path}", f"--wordnet={tmp_path}", f"--output={tmp_path / 'out'}"]
     error = floodingx("attack", trained, "--attack", "textfooler", "char-edit", *flags, fails=True)
     expected = ["wordlist.pickle", "counterfitted_GLOVE_embedding", "nltk.downloader averaged"]
-    expected += ["pip install tensorflow", "wordnet-base", "other figures: wordnet-swap."]
+    expected += ["[paper-attacks]", "wordnet-base", "other figures: wordnet-swap."]
     assert [part for part in expected if part not in error] == []
     assert not (tmp_path / "out").exists()
 
