@@ -16,7 +16,7 @@ constexpr int64_t kCacheLine = 64;
 constexpr int kToOuterCache = 2;
 constexpr int64_t kRunTerms = 32;
 constexpr int64_t kStreamAhead = 1024;  // bytes
-constexpr int64_t kChunk = 512;         // values of a row that several tiles share while cached
+constexpr int64_t kChunk = 2048;        // bytes of a row that several tiles share while cached
 
 constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
@@ -74,21 +74,21 @@ struct Tile {
   static constexpr int kHalves = kInputs <= 2 ? 2 : 1;
   static constexpr int64_t kRun = kRunTerms * kLanes;
 
-  static FX_INLINE Vector fetch(const T* source, double scale) {
+  static FX_INLINE Vector fetch(const T* line, int index, double scale) {
     if constexpr (kNarrow)
-      return load_floats(source);
+      return load_in_any_order(line, index);
     else if constexpr (kPrecision == Precision::kFloat64)
-      return load_doubles(source);
+      return load_doubles(line + index * kLanes);
     else
-      return load_doubles(source) * scale;
+      return load_doubles(line + index * kLanes) * scale;
   }
 
   static FX_INLINE void multiply_add(const T* const* inputs, const double* scales, int64_t at,
-                                     Vector* sums) {
+                                     int index, Vector* sums) {
     Vector x[kInputs];
-    FX_UNROLL for (int c = kRows; c < kInputs; ++c) x[c] = fetch(inputs[c] + at, scales[c]);
+    FX_UNROLL for (int c = kRows; c < kInputs; ++c) x[c] = fetch(inputs[c] + at, index, scales[c]);
     FX_UNROLL for (int r = 0; r < kRows; ++r) {
-      x[r] = fetch(inputs[r] + at, scales[r]);
+      x[r] = fetch(inputs[r] + at, index, scales[r]);
       if constexpr (kShape == Shape::kDiagonal) {
         sums[r] += x[r] * x[r];
       } else if constexpr (kShape == Shape::kTriangle) {
@@ -120,9 +120,9 @@ struct Tile {
             prefetch(inputs[i / kInputs][i % kInputs] + at, kStreamAhead);
           }
         }
-        FX_UNROLL for (int lane = 0; lane < kStep; lane += kLanes) {
+        FX_UNROLL for (int index = 0; index < kStep / kLanes; ++index) {
           FX_UNROLL for (int half = 0; half < kHalves; ++half) {
-            multiply_add(inputs[half], scales, at + lane, sums[half]);
+            multiply_add(inputs[half], scales, at, index, sums[half]);
           }
         }
       }
@@ -159,7 +159,7 @@ FX_INLINE double& entry(double* sums, const Row* low, const Row* high) {
 template <class T, Precision kPrecision>
 void products_of(const Block& block, int64_t leading, double* sums) {
   const bool one_tile = block.count <= 4 && leading == block.count;
-  const int64_t chunk = one_tile ? block.length : kChunk;
+  const int64_t chunk = one_tile ? block.length : kChunk / sizeof(T);
   for (int64_t first = 0; first < block.length; first += chunk) {
     const int64_t length = smaller(chunk, block.length - first);
     // Each tile fetches two rows of the next chunk, which keeps memory busy throughout.

@@ -59,8 +59,7 @@ const double* Products::dots(int64_t matrix) const {
 
 // Widening is exact, so we widen wherever that keeps up with memory.
 Precision Products::first_precision(DType dtype) const {
-  const bool keeps_up =
-      dtype == DType::kFloat32 && (entries_ == Entries::kDiagonal || operands_.count <= 4);
+  const bool keeps_up = dtype == DType::kFloat32 && entries_ == Entries::kDiagonal;
   return operands_.has_float64 || keeps_up ? Precision::kFloat64 : Precision::kFloat32Runs;
 }
 

@@ -24,6 +24,7 @@ constexpr int kVectorBytes = 16;
 
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Doubles = double __attribute__((vector_size(kVectorBytes)));
+using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
 constexpr int kFloatLanes = kVectorBytes / 4, kDoubleLanes = kVectorBytes / 8;
 
 // The first `bytes` of the vector come from `source`, the rest are zero.
@@ -110,7 +111,6 @@ FX_INLINE Doubles fold(Floats vector) {
 
 #else
 
-using Words = uint32_t __attribute__((vector_size(16)));
 using Shorts = uint16_t __attribute__((vector_size(8)));
 
 FX_INLINE Floats decode(Shorts bits, Bfloat16) {
@@ -154,6 +154,18 @@ FX_INLINE Doubles fold(Floats vector) {
 #endif
 
 FX_INLINE Doubles fold(Doubles vector) { return vector; }
+
+// Vector `index` of a cache line, for sums in which the order of the values does not matter.
+template <class T>
+FX_INLINE Floats load_in_any_order(const T* line, int index) {
+  return load_floats(line + index * kFloatLanes);
+}
+
+// The even values and then the odd ones, which takes one instruction each instead of two or three.
+FX_INLINE Floats load_in_any_order(const Bfloat16* line, int index) {
+  const Words pairs = load<Words>(line + index / 2 * 2 * kFloatLanes);
+  return reinterpret_cast<Floats>(index % 2 ? pairs & 0xffff0000 : pairs << 16);
+}
 
 using Quarter = float __attribute__((vector_size(16)));  // any 128 bits of a vector
 
