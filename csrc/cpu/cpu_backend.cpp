@@ -10,7 +10,8 @@ namespace floodingx::cpu {
 namespace {
 
 Products products_for_accordance(const Operands& operands) {
-  return {operands, operands.count <= kFewGradients ? Entries::kAll : Entries::kDiagonal, false};
+  const Entries entries = operands.count <= kFewGradients ? Entries::kAll : Entries::kDiagonal;
+  return {operands, entries, /*per_parameter=*/false, /*are_returned=*/false};
 }
 
 // The sum of C over the pairs of cells; NaN if a gradient is not finite.
@@ -28,7 +29,7 @@ double total_cosine(const Operands& operands, const Cells& cells, const Products
 class CpuBackend final : public Backend {
  public:
   void matrix(const Operands& operands, MatrixKind kind, Output output) override {
-    const Products products(operands, Entries::kAll, kind.per_parameter);
+    const Products products(operands, Entries::kAll, kind.per_parameter, /*are_returned=*/true);
     const int64_t count = operands.count, rows = products.matrices() * count;
     run_tasks(rows, rows * count, [&](int64_t row) {
       const int64_t matrix = row / count, i = row % count;

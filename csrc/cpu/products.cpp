@@ -36,9 +36,10 @@ int64_t value_count(const Operands& operands) {
   return static_cast<int64_t>(std::min(length * static_cast<double>(operands.count), 1e18));
 }
 
-Products::Products(const Operands& operands, Entries entries, bool per_parameter)
+Products::Products(const Operands& operands, Entries entries, bool per_parameter, bool are_returned)
     : operands_(operands),
       entries_(entries),
+      are_returned_(are_returned),
       width_(entries == Entries::kAll ? triangle_size(operands.count) : operands.count),
       plan_(make_plan(operands, per_parameter, stripe_rule(operands, entries, width_))),
       sums_(plan_.stripes * width_),
@@ -57,9 +58,10 @@ const double* Products::dots(int64_t matrix) const {
   return stripes.begin == stripes.end ? nullptr : &sums_[stripes.begin * width_];
 }
 
-// Widening is exact, so we widen wherever that keeps up with memory.
+// Widening is exact, and keeps up with memory in these cases.
 Precision Products::first_precision(DType dtype) const {
-  const bool keeps_up = dtype == DType::kFloat32 && entries_ == Entries::kDiagonal;
+  const bool keeps_up = dtype == DType::kFloat32 &&
+                        (entries_ == Entries::kDiagonal || (are_returned_ && operands_.count <= 4));
   return operands_.has_float64 || keeps_up ? Precision::kFloat64 : Precision::kFloat32Runs;
 }
 

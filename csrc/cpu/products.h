@@ -11,7 +11,8 @@ enum class Entries { kAll, kDiagonal };
 
 class Products {
  public:
-  Products(const Operands& operands, Entries entries, bool per_parameter);
+  // Products that `are_returned` to the user may be subtracted there, and so deserve more digits.
+  Products(const Operands& operands, Entries entries, bool per_parameter, bool are_returned);
 
   int64_t matrices() const { return static_cast<int64_t>(plan_.matrices.size()); }
   const Norm* norms(int64_t matrix) const { return &norms_[matrix * operands_.count]; }
@@ -27,6 +28,7 @@ class Products {
   const Operands& operands_;
   const Kernels& kernels_ = kernels();
   const Entries entries_;
+  const bool are_returned_;
   const int64_t width_;  // sums per stripe
   const Plan plan_;
   std::vector<double> sums_;  // a matrix's total replaces the sums of its first stripe

@@ -141,3 +141,9 @@ def test_a_missing_compiler_says_what_to_install(tmp_path):
     result = run_python("setup.py", "build_ext", "--build-temp", tmp_path, env=environment)
     assert result.returncode != 0
     assert "apt install g++" in " ".join(result.stderr.split())
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_the_gram_of_few_float32_gradients_has_the_digits_of_float64(count):
+    flat = torch.randn(count, 5000, generator=torch.Generator().manual_seed(0))
+    assert_near(gram(flat), flat.double() @ flat.double().T, 1e-9)
