@@ -1,6 +1,7 @@
 """Reads labels and batch ids by value."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from floodingx_ext._accordance.forms import BY_LABEL_HINT, Gradients
@@ -83,3 +84,8 @@ def pairable_indices(gradients: Gradients, labels: Labels, argument: str) -> lis
             f"accordance compares gradients of different {unit}."
         )
     return indices
+
+
+def pairs_across(sizes: Collection[int]) -> int:
+    """Count the pairs of items that lie in different groups, given the size of each group."""
+    return math.comb(sum(sizes), 2) - sum(math.comb(size, 2) for size in sizes)

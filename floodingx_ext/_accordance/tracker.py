@@ -16,7 +16,7 @@ from floodingx_ext._accordance.backend import TOTALS, Account
 from floodingx_ext._accordance.checks import check
 from floodingx_ext._accordance.forms import SAME_PARAMETERS_HINT, Gradients, Grads, parse
 from floodingx_ext._accordance.functions import gram
-from floodingx_ext._accordance.labels import Label, Labels, index_values, labels_for
+from floodingx_ext._accordance.labels import Label, Labels, index_values, labels_for, pairs_across
 from floodingx_ext._accordance.layout import sum_layout
 from floodingx_ext._accordance.plain import float64_device
 from floodingx_ext._utils import (
@@ -111,8 +111,7 @@ class AccordanceTracker:
     def _compute(self) -> Tensor:
         scalars = self._scalars()
         counts = scalars["counts"]
-        pairs = math.comb(sum(counts), 2) - sum(math.comb(count, 2) for count in counts)
-        pairs -= int(scalars["within_pairs"])
+        pairs = pairs_across(counts) - int(scalars["within_pairs"])
         if pairs == 0:
             raise ValueError(
                 "There is no pair to average over: that takes two batches and two classes, but "

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from floodingx_ext._accordance import gram
+from floodingx_ext._accordance import gram, pairs_across
 from floodingx_ext._utils import available_bytes, describe_bytes
 
 Gradient: TypeAlias = list[Tensor | None]
@@ -70,9 +70,8 @@ class Tally:
 
     def accordance(self) -> float:
         """Return NaN if there is no pair."""
-        counts = self._cells.values()
-        pairs = math.comb(sum(counts), 2) - sum(math.comb(count, 2) for count in counts)
-        if not (pairs := pairs - int(sum(booked[1] for booked in self._within.values()))):
+        within_pairs = int(sum(booked[1] for booked in self._within.values()))
+        if not (pairs := pairs_across(self._cells.values()) - within_pairs):
             return math.nan
         dots = _dots(list(self._sums.values()))
         between = sum(sum(row[:index]) for index, row in enumerate(dots))
