@@ -27,21 +27,16 @@ def read_table(path: Path, options: ReadOptions) -> Table:
         raise ValueError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
     content, suffix = read_bytes(path)
     if suffix in PARQUET_SUFFIXES:
-        table = _read_parquet(str(path), content)
-    elif suffix in _WORKBOOK_SUFFIXES:
-        table = _read_workbook(str(path), content, options)
-    else:
-        text = decode(path, content, options.encoding)
-        del content
-        if suffix in JSON_SUFFIXES:
-            table = read_json(str(path), text, suffix, options)
-        elif options.separator is None and re.match(r"\s*__label__[^\s,;|]+ ", text):
-            table = _read_fasttext(str(path), text)
-        else:
-            table = read_separated(str(path), Lines(text), options)
-    if not table.rows:
-        raise ValueError(f"{path} has no rows.")
-    return table
+        return _read_parquet(str(path), content)
+    if suffix in _WORKBOOK_SUFFIXES:
+        return _read_workbook(str(path), content, options)
+    text = decode(path, content, options.encoding)
+    del content
+    if suffix in JSON_SUFFIXES:
+        return read_json(str(path), text, suffix, options)
+    if options.separator is None and re.match(r"\s*__label__[^\s,;|]+ ", text):
+        return _read_fasttext(str(path), text)
+    return read_separated(str(path), Lines(text), options)
 
 
 def _read_fasttext(source: str, text: str) -> Table:

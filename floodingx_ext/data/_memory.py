@@ -12,18 +12,14 @@ def table_of(data: Any) -> Table:
     if hasattr(data, "notna") and hasattr(data, "columns"):
         rows = data.astype(object).where(data.notna(), None).to_numpy().tolist()
         rows = [[c.tolist() if hasattr(c, "tolist") else c for c in row] for row in rows]
-        table = Table(DATA_FRAME, list(map(str, data.columns)), rows, _numbers(rows), unit="row")
-    elif hasattr(data, "features") and hasattr(data, "to_dict"):
-        table = dataset_table(data, DATASET)
-    else:
-        advice = " Choose one of its splits." if isinstance(data, dict) else ""
-        raise TypeError(
-            f"The data is a {type(data).__name__}, but must be a path, a DataFrame or a "
-            f"datasets.Dataset.{advice}"
-        )
-    if not table.rows:
-        raise ValueError(f"{table.source} has no rows.")
-    return table
+        return Table(DATA_FRAME, list(map(str, data.columns)), rows, _numbers(rows), unit="row")
+    if hasattr(data, "features") and hasattr(data, "to_dict"):
+        return dataset_table(data, DATASET)
+    advice = " Choose one of its splits." if isinstance(data, dict) else ""
+    raise TypeError(
+        f"The data is a {type(data).__name__}, but must be a path, a DataFrame or a "
+        f"datasets.Dataset.{advice}"
+    )
 
 
 def dataset_table(dataset: Any, source: str) -> Table:

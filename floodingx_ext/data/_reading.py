@@ -26,7 +26,10 @@ def read_examples(path: Any, options: ReadOptions = ReadOptions()) -> Examples: 
     if isinstance(path, Examples):
         return path
     is_file = isinstance(path, (str, os.PathLike))
-    return examples_of(read_table(Path(path), options) if is_file else table_of(path), options)
+    table = read_table(Path(path), options) if is_file else table_of(path)
+    if not table.rows:
+        raise ValueError(f"{table.source} has no rows.")
+    return examples_of(table, options)
 
 
 def examples_of(table: Table, options: ReadOptions) -> Examples:
