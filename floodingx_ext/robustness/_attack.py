@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from floodingx_ext._runs import choose_device
-from floodingx_ext.finetune import READING, checked, fields_in
+from floodingx_ext.finetune import checked, fields_in
 from floodingx_ext.robustness._as_text import html_block
 from floodingx_ext.robustness._attack_folder import PAGE
 from floodingx_ext.robustness._attacks import ResourcePaths
 from floodingx_ext.robustness._loading import check_model_source
 from floodingx_ext.robustness._options import (
     ATTACK_CHOICES,
+    ATTACK_OPTIONS,
     DEFAULT_ATTACKS,
     DEFAULT_EXAMPLES,
-    LIMITS,
-    RESOURCES,
     attack_settings,
     require_textattack,
 )
@@ -25,10 +24,7 @@ from floodingx_ext.robustness._report import headline, summary_html
 from floodingx_ext.robustness._targets import targets_for
 from floodingx_ext.robustness._victim import Victim, output_indices
 
-_OPTIONS = (
-    *("attack", "examples", "seed", "output", "overwrite", "device"),
-    *("dataset", "data_dir", "column", "label_map", *READING, *LIMITS, *RESOURCES),
-)
+_OPTIONS = ("attack", "seed", *ATTACK_OPTIONS)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from floodingx_ext._utils import install_advice
-from floodingx_ext.finetune import CHOICES, fields_in
+from floodingx_ext.finetune import CHOICES, READING, fields_in
 from floodingx_ext.robustness._attacks import ATTACKS, USE_VERSIONS, AttackSettings, ResourcePaths
 
 DEFAULT_ATTACKS = ("wordnet-swap", "char-edit")
@@ -15,6 +15,10 @@ LIMITS = tuple(
     f.name for f in dataclasses.fields(AttackSettings) if f.name not in ("attack", "seed")
 )
 RESOURCES = tuple(field.name for field in dataclasses.fields(ResourcePaths))
+ATTACK_OPTIONS = (  # the keywords that both attack() and compare() take
+    *("examples", "output", "overwrite", "device"),
+    *("dataset", "data_dir", "column", "label_map", *READING, *LIMITS, *RESOURCES),
+)
 ATTACK_CHOICES: dict[str, Collection[Any]] = {
     **CHOICES,
     **dict.fromkeys(("attack", "attacks"), ATTACKS),

@@ -11,7 +11,6 @@ from typing import Any
 from floodingx_ext._runs import flag
 from floodingx_ext.finetune import (
     METHOD_DEFAULTS,
-    READING,
     SAMPLING,
     TWO_RUNS,
     Settings,
@@ -22,10 +21,9 @@ from floodingx_ext.robustness._attacks import ATTACKS, MARGIN_TWINS, ResourcePat
 from floodingx_ext.robustness._loading import check_model_source, is_saved
 from floodingx_ext.robustness._options import (
     ATTACK_CHOICES,
+    ATTACK_OPTIONS,
     DEFAULT_ATTACKS,
     DEFAULT_EXAMPLES,
-    LIMITS,
-    RESOURCES,
     attack_settings,
     require_textattack,
 )
@@ -48,10 +46,7 @@ _FOR_TRAINING = (
     *("methods", "seeds", *SAMPLING),
     *(field.name for field in dataclasses.fields(Settings) if field.name not in ("method", "seed")),
 )
-_OPTIONS = (
-    *("attacks", "examples", "output", "overwrite", "device"),
-    *("dataset", "data_dir", "column", "label_map", *READING, *LIMITS, *RESOURCES, *_FOR_TRAINING),
-)
+_OPTIONS = ("attacks", *ATTACK_OPTIONS, *_FOR_TRAINING)
 # Every method gets the settings of plain training, so that the methods alone differ.
 _EQUAL_SETTINGS = Preset(
     {name: value for name, value in METHOD_DEFAULTS["plain"].items() if name != "clip"}
