@@ -11,7 +11,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
-from zipfile import BadZipFile
 
 from filelock import FileLock, Timeout
 
@@ -118,7 +117,7 @@ class OutputFolder:
     def reading(self, name: str, advice: str = "") -> Iterator[None]:
         try:
             yield
-        except (ValueError, RuntimeError, EOFError, pickle.UnpicklingError, BadZipFile) as error:
+        except (ValueError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
             raise ValueError(f"{self.path / name} cannot be read: {error}{advice}") from None
 
 

@@ -24,8 +24,8 @@ def readings_in(log: Log) -> list[Reading]:
 def choose_level(log: Log, rule: str, patience: int, classes: int) -> dict[str, Any]:
     """Try ``rule``, the three-quarters rule, the lowest validation loss, and the final loss."""
     readings, objections = readings_in(log), list[str]()
+    unvalidated = [dataclasses.replace(r, validation_loss=None) for r in readings]
     for name in dict.fromkeys((rule, _FALLBACK_RULE)):
-        unvalidated = [dataclasses.replace(r, validation_loss=None) for r in readings]
         result = _replayed(unvalidated, patience, rule_threshold(name, classes))
         if result.source is not None:
             return _choice(result, name, [*objections, f"The {name} rule gave the level:"])

@@ -22,8 +22,7 @@ ATTACKS = {
     "char-edit": AttackKind("Char-Edit", ("wordnet", "encoder"), "textbugger"),
 }
 SUBSTITUTES = {kind.stands_in_for: name for name, kind in ATTACKS.items() if kind.stands_in_for}
-USUAL_ATTACKS = tuple(ATTACKS)
-MARGIN_TWINS = {name: f"{name}-margin" for name in USUAL_ATTACKS}
+MARGIN_TWINS = {name: f"{name}-margin" for name in ATTACKS}
 ATTACKS |= {
     twin: dataclasses.replace(ATTACKS[name], title=f"{ATTACKS[name].title} by margin", twin_of=name)
     for name, twin in MARGIN_TWINS.items()
