@@ -147,6 +147,8 @@ def test_texts_found_against_one_model_count_against_the_other(tokenizer, option
     (found,) = verdict.comparisons
     assert found.gains["margin"]["low"] > 0
     assert (found.gains["worst"]["value"], found.hides_scores) == (0, True)
+    assert "vanishes on the texts that were found against the other models" in str(found)
+    assert "hiding" not in str(found)
 
 
 def test_a_model_that_ignores_the_text_voids_the_verdict(tokenizer, options):

@@ -6,7 +6,7 @@ from typing import Literal
 
 from floodingx_ext.robustness._metrics import examples_to_settle, paired_difference
 from floodingx_ext.robustness._table import unequal_settings
-from floodingx_ext.robustness._verdict.trials import CLEAN, USUAL, WORST, Trial
+from floodingx_ext.robustness._verdict.trials import CLEAN, MARGIN, USUAL, WORST, Trial
 
 _LEAST_GAIN = 0.01  # a smaller difference is not worth more examples
 
@@ -56,10 +56,14 @@ class Comparison:
             f"{_points(clean)}."
         ]
         if self.hides_scores:
-            sentences.append(
-                f"Its lead of {self.gains[USUAL]['value']:.1f} points under the usual attacks came "
-                "from hiding the scores that they steer by, and vanishes in the worst case."
+            fate = (
+                "came from hiding the scores that they steer by, and vanishes in the worst case."
+                if _lead_vanishes(self.gains, MARGIN)
+                else "vanishes on the texts that were found against the other models, so the "
+                "attacks missed texts that fool it."
             )
+            lead = self.gains[USUAL]["value"]
+            sentences.append(f"Its lead of {lead:.1f} points under the usual attacks {fate}")
         if len(self.gain_by_seed) > 1:
             by_seed = ", ".join(f"{gain:+.1f}" for gain in self.gain_by_seed)
             sentences.append(f"Seed by seed, worst-case accuracy changes by {by_seed}.")
@@ -89,7 +93,7 @@ def judge(contender: Contender, baseline: Contender) -> Comparison:
     for ours, theirs in pairs:
         if ours.run and theirs.run:
             warnings += [f"{contender.name}: {t}" for t in unequal_settings(ours.run, theirs.run)]
-    worst, usual = gains[WORST], gains[USUAL]
+    worst = gains[WORST]
     outcome: Outcome = "not shown"
     if warnings:
         outcome = "void"
@@ -101,9 +105,14 @@ def judge(contender: Contender, baseline: Contender) -> Comparison:
     if outcome == "not shown" and not _excludes_zero(worst):
         missing = examples_to_settle(differences[WORST], _LEAST_GAIN) - len(differences[WORST][0])
         more = int(float(f"{missing:.2g}")) if missing > 0 else None
-    hides = usual["low"] > 0 and worst["low"] <= 0 and worst["value"] < usual["value"] / 2
+    hides = _lead_vanishes(gains, WORST)
     warnings = list(dict.fromkeys(warnings))
     return Comparison(contender.name, baseline.name, outcome, gains, by_seed, hides, more, warnings)
+
+
+def _lead_vanishes(gains: dict[str, dict[str, float]], stage: str) -> bool:
+    usual, later = gains[USUAL], gains[stage]
+    return usual["low"] > 0 and later["low"] <= 0 and later["value"] < usual["value"] / 2
 
 
 def _excludes_zero(gain: dict[str, float]) -> bool:
