@@ -53,20 +53,22 @@ def _methods(verdict: Record) -> str:
     return markdown_table(header, rows)
 
 
-def _model_rows(verdict: Record) -> list[list[str]]:
-    """Return a row for each model of a comparison on one seed."""
-    gains = {found["name"]: _gain(found["gains"]["worst"]) for found in verdict["comparisons"]}
-    rows = []
-    for name, seeds in sorted(verdict["figures"].items(), key=lambda item: _level(item[1])):
-        rows.append(
-            [
-                f"{_level(seeds):.2g}" if _level(seeds) else "none",
-                f"{verdict['training'][name]['reversed_steps']:,}",
-                *(_accuracy(seeds, stage) for stage in ("clean", *reversed(_PLOTTED[:2]), "worst")),
-                gains.get(name, ""),
-            ]
-        )
-    return rows
+def _models(verdict: Record) -> str:
+    """Give a row to each model of a comparison on one seed."""
+    stages, gained = ("clean", "usual", "margin", "worst"), ("usual", "worst")
+    gains = {found["name"]: found["gains"] for found in verdict["comparisons"]}
+    rows = [
+        [
+            name,
+            f"{_level(seeds):.2g}" if _level(seeds) else "",
+            "{reversed_steps:,} of {steps:,}".format(**verdict["training"][name]),
+            *(_accuracy(seeds, stage) for stage in stages),
+            *(_gain(gains[name][stage]) if name in gains else "" for stage in gained),
+        ]
+        for name, seeds in sorted(verdict["figures"].items(), key=lambda item: _level(item[1]))
+    ]
+    header = ["run", "level", "steps reversed", *(_STAGES[stage] for stage in stages)]
+    return markdown_table([*header, *(f"gain, {_STAGES[stage]}" for stage in gained)], rows)
 
 
 def _level(seeds: Sequence[Record]) -> float:
@@ -87,37 +89,27 @@ def _ranges(readings: Sequence[Record]) -> dict[str, tuple[float, float] | None]
     return by_rule | {"validation-loss": replayed(0, accordance=-1)}
 
 
-def _searches(methods: Record, lengths: Record) -> str:
-    searches = {f"4 epochs, seed {n}": found for n, found in enumerate(methods["searches"], 1)}
-    searches["12 epochs, seed 1"] = lengths["search"]
+def _searches(verdict: Record) -> str:
+    runs = zip(verdict["searches"], verdict["figures"]["Two-run Flooding-X"], strict=True)
     rows = [
         [
-            title,
-            *("{:.3f} to {:.3f}".format(*ends) if ends else "none" for ends in ranges.values()),
+            str(seed),
+            f"{readings[-1]['accordance']:.2f}".replace("-", "\N{MINUS SIGN}"),
+            *(
+                "{:.3f} to {:.3f}".format(*ends) if ends else "none"
+                for ends in _ranges(readings).values()
+            ),
+            f"{figures['flood_level']:.3f}",
         ]
-        for title, readings in searches.items()
-        for ranges in [_ranges(readings)]
+        for seed, (readings, figures) in enumerate(runs, 1)
     ]
-    return markdown_table(["search", *RULES, "validation-loss"], rows)
+    return markdown_table(["seed", "last accordance", *RULES, "validation-loss", "level"], rows)
 
 
 def tables(results: Path) -> str:
-    methods, levels, lengths = (_load(results, name) for name in ("methods", "levels", "lengths"))
-    header = ["level", "reversed steps", "clean", "WordNet-Swap", "Char-Edit", "worst case"]
-    header += ["its gain"]
-    by_length = [
-        [f"{verdict['training']['plain']['steps']:,}", *row]
-        for verdict in lengths["by_epochs"].values()
-        for row in _model_rows(verdict)
-    ]
-    return "\n".join(
-        [
-            _methods(methods),
-            markdown_table(header, _model_rows(levels)),
-            _searches(methods, lengths),
-            markdown_table(["steps", *header], by_length),
-        ]
-    )
+    methods = _load(results, "methods")
+    on_one_seed = [_models(_load(results, name)) for name in ("levels", "lengths", "pair")]
+    return "\n".join([_methods(methods), _searches(methods), *on_one_seed])
 
 
 def draw(results: Path, path: Path) -> None:
