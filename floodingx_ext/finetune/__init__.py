@@ -17,7 +17,7 @@ from floodingx_ext.finetune._options import (
     checked,
     fields_in,
 )
-from floodingx_ext.finetune._result import TrainResult
+from floodingx_ext.finetune._result import TrainResult, flooding_remark
 from floodingx_ext.finetune._run_folder import FIRST_RUN, StoredRun
 from floodingx_ext.finetune._settings import (
     METHOD_DEFAULTS,

@@ -9,6 +9,18 @@ from floodingx_ext.data import Examples
 from floodingx_ext.finetune._run_folder import PLOT, PROBE_PLOT
 from floodingx_ext.finetune._settings import SEARCH
 
+ENOUGH_REVERSED_STEPS = 4000  # the fewest that changed an attack's success in docs/results.md
+
+
+def flooding_remark(reversed_steps: int) -> str:
+    count = f"Flooding reversed {reversed_steps:,} steps."
+    if reversed_steps >= ENOUGH_REVERSED_STEPS:
+        return count
+    return (
+        f"{count} That may be too few: on SST-2, it took about {ENOUGH_REVERSED_STEPS:,} before "
+        "attacks failed more often. More --epochs give more."
+    )
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class TrainResult:
@@ -60,7 +72,7 @@ class TrainResult:
             lines.append(f"Flooded at {self.flood_level:.3g}. {self.search.explanation}")
         if self.flood_level is not None:
             lines.append(
-                f"Flooding reversed {self.reversed_steps:,} steps."
+                flooding_remark(self.reversed_steps)
                 if self.reversed_steps
                 else "The loss never fell below the level, so this run equals plain training."
             )

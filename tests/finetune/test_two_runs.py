@@ -1,5 +1,6 @@
 """Two-run Flooding-X, its fallbacks, batches of like length, and training from Python."""
 
+import dataclasses
 import json
 import math
 import shlex
@@ -48,6 +49,8 @@ def test_the_search_stops_at_the_turn_and_the_second_run_floods_from_the_start(q
     by_hand = train("rows.csv", level=result.flood_level, **quick)
     assert_same_run(result.output, by_hand.output)
     assert result.reversed_steps > 0
+    assert f"reversed {result.reversed_steps} steps. That may be too few" in repr(result)
+    assert "too few" not in repr(dataclasses.replace(result, reversed_steps=4000))
     assert not (result.output / "search/model.safetensors").exists()
     assert (result.output / "search.png").exists()
 

@@ -16,6 +16,7 @@ from floodingx_ext.finetune import (
     Settings,
     checked,
     fields_in,
+    flooding_remark,
 )
 from floodingx_ext.robustness._attacks import ATTACKS, MARGIN_TWINS, ResourcePaths
 from floodingx_ext.robustness._loading import check_model_source, is_saved
@@ -173,6 +174,9 @@ def _notes(contenders: Sequence[Contender], spare_rows: int, given: Mapping[str,
         if contenders[0].seeds
         else "Every row of the data has been attacked."
     ]
+    for contender in contenders:
+        if fewest := min(trial.reversed_steps for trial in contender.trials):
+            notes.append(f"{contender.name}: {flooding_remark(fewest)}")
     if len(contenders[0].seeds) == 1:
         notes.append(
             "With one seed, the verdict is on these models. To judge the method, add seeds with "

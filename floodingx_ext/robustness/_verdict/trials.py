@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from floodingx_ext.finetune import StoredRun
+from floodingx_ext.finetune import StoredRun, reversed_steps
 from floodingx_ext.robustness._attacks import ATTACKS
 from floodingx_ext.robustness._edits import changed_share
 from floodingx_ext.robustness._loading import is_saved
@@ -34,6 +34,7 @@ class Trial:
     run: dict[str, Any] | None  # the description of its training, if that is known
     flood_level: float | None
     flaws: list[str]
+    reversed_steps: int = 0
 
     def figures(self) -> dict[str, Any]:
         return {
@@ -97,14 +98,16 @@ def _trial(
     smallest = {i: min((share(i, texts), texts) for texts in found) for i, found in fooling.items()}
     run = StoredRun(Path(entry.source)) if is_saved(entry.source) else None
     run = run if run and run.is_run() else None
+    level = run.result().get("flood_level") if run else None
     return Trial(
         right,
         victim.logits_of_many(examples.texts).double().softmax(1).amax(1).tolist(),
         [smallest[index][1] if index in smallest else None for index in range(len(rows))],
         [changed for changed, _ in smallest.values()],
         run.description() if run else None,
-        run.result().get("flood_level") if run else None,
+        level,
         (never_flooded(run) if run else []) + warnings,
+        reversed_steps(run.events()) if run and level else 0,
     )
 
 
