@@ -11,10 +11,12 @@ from floodingx_ext.robustness import compare
 
 Result = dict[str, Any]
 
-SEEDS = (1, 2, 3)
+SEEDS = (1, 3)
+SEEDS_IN_FP32 = (1, 2)
 LEVELS = (0.02, 0.1, 0.3)
 EPOCHS = (4, 12, 36)
 LEVEL_OF_LONG_RUNS = 0.1
+_METHODS = (TWO_RUNS, "label-smoothing")
 _EXAMPLES = 400
 _TRAINING = {
     "model": "sentence-transformers/all-MiniLM-L6-v2",
@@ -34,15 +36,19 @@ class Cases:
 
     def by_name(self) -> dict[str, Callable[[], Result]]:
         return {
+            "methods-fp32": self._methods_in_fp32,
             "methods": self._methods,
             "levels": self._levels,
             "lengths": self._lengths,
             "pair": self._pair,
         }
 
+    def _methods_in_fp32(self) -> Result:
+        training = _TRAINING | {"precision": "fp32"}
+        return self._verdict("methods-fp32", methods=_METHODS, seeds=SEEDS_IN_FP32, **training)
+
     def _methods(self) -> Result:
-        methods = [TWO_RUNS, "label-smoothing"]
-        verdict = self._verdict("methods", methods=methods, seeds=SEEDS, **_TRAINING)
+        verdict = self._verdict("methods", methods=_METHODS, seeds=SEEDS, **_TRAINING)
         searches = [_readings(self._compared(TWO_RUNS, seed) / FIRST_RUN) for seed in SEEDS]
         return verdict | {"searches": searches}
 
@@ -52,7 +58,7 @@ class Cases:
         return self._judged("levels", models)
 
     def _lengths(self) -> Result:
-        models = {"plain": self._compared("plain"), "long plain": self._trained(EPOCHS[-1])}
+        models = {"long plain": self._trained(EPOCHS[-1]), "plain": self._compared("plain")}
         models |= {f"flooded {n} epochs": self._trained(n, LEVEL_OF_LONG_RUNS) for n in EPOCHS}
         return self._judged("lengths", models)
 
@@ -62,7 +68,7 @@ class Cases:
         return self._judged("pair", {"long plain": self._trained(EPOCHS[-1]), "flooded": flooded})
 
     def _compared(self, method: str, seed: int = SEEDS[0]) -> Path:
-        """Return a model that the first case has trained."""
+        """Return a model that the comparison of the methods has trained."""
         return self.work / "methods" / "sst2" / f"{method}-seed{seed}" / "model"
 
     def _trained(self, epochs: int, level: float | None = None) -> Path:

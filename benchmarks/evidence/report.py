@@ -8,6 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from benchmarks.evidence.cases import SEEDS
 from benchmarks.timing import markdown_table
 from floodingx_ext import LevelSearch
 from floodingx_ext.finetune._settings import RULES, rule_threshold
@@ -90,7 +91,7 @@ def _ranges(readings: Sequence[Record]) -> dict[str, tuple[float, float] | None]
 
 
 def _searches(verdict: Record) -> str:
-    runs = zip(verdict["searches"], verdict["figures"]["Two-run Flooding-X"], strict=True)
+    runs = zip(SEEDS, verdict["searches"], verdict["figures"]["Two-run Flooding-X"], strict=True)
     rows = [
         [
             str(seed),
@@ -101,7 +102,7 @@ def _searches(verdict: Record) -> str:
             ),
             f"{figures['flood_level']:.3f}",
         ]
-        for seed, (readings, figures) in enumerate(runs, 1)
+        for seed, readings, figures in runs
     ]
     return markdown_table(["seed", "last accordance", *RULES, "validation-loss", "level"], rows)
 
@@ -109,7 +110,8 @@ def _searches(verdict: Record) -> str:
 def tables(results: Path) -> str:
     methods = _load(results, "methods")
     on_one_seed = [_models(_load(results, name)) for name in ("levels", "lengths", "pair")]
-    return "\n".join([_methods(methods), _searches(methods), *on_one_seed])
+    in_fp32 = _methods(_load(results, "methods-fp32"))
+    return "\n".join([in_fp32, _methods(methods), _searches(methods), *on_one_seed])
 
 
 def draw(results: Path, path: Path) -> None:

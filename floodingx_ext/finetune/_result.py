@@ -9,7 +9,7 @@ from floodingx_ext.data import Examples
 from floodingx_ext.finetune._run_folder import PLOT, PROBE_PLOT
 from floodingx_ext.finetune._settings import SEARCH
 
-ENOUGH_REVERSED_STEPS = 4000  # the fewest that changed an attack's success in docs/results.md
+ENOUGH_REVERSED_STEPS = 4000  # docs/results.md shows no gain in the worst case with fewer
 
 
 def flooding_remark(reversed_steps: int) -> str:
@@ -17,8 +17,8 @@ def flooding_remark(reversed_steps: int) -> str:
     if reversed_steps >= ENOUGH_REVERSED_STEPS:
         return count
     return (
-        f"{count} That may be too few: on SST-2, it took about {ENOUGH_REVERSED_STEPS:,} before "
-        "attacks failed more often. More --epochs give more."
+        f"{count} That may be too few: our only SST-2 run that gained worst-case accuracy "
+        f"reversed about {ENOUGH_REVERSED_STEPS:,}. More --epochs give more reversed steps."
     )
 
 
