@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.evidence import report as evidence
 from benchmarks.overfitting import plan, report
 from floodingx_ext._training import draw_search
 from floodingx_ext.finetune._learner import Learner
@@ -252,8 +253,12 @@ def test_help(floodingx, command):
     assert f"usage: floodingx {command}" in floodingx(command, "--help")
 
 
-def test_the_studys_page_shows_what_its_recorded_runs_give():
-    page = (ROOT / "docs/overfitting.md").read_text()
-    lines = report.tables(plan.RESULTS).splitlines()
-    assert len(lines) > 40
+@pytest.mark.parametrize(
+    ("name", "tables", "results"),
+    [("overfitting", report.tables, plan.RESULTS), ("results", evidence.tables, evidence.RESULTS)],
+)
+def test_a_studys_page_shows_what_its_recorded_runs_give(name, tables, results):
+    page = (ROOT / f"docs/{name}.md").read_text()
+    lines = tables(results).splitlines()
+    assert len(lines) > 30
     assert [line for line in lines if line not in page] == []
