@@ -137,7 +137,10 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
     def _own_mean(self, compute_loss: Callable[..., Any], model: Any, inputs: Any) -> Any:
         """Return the loss of these rows as if they were a whole step, and their number of items."""
         with _replaced(self.args, "average_tokens_across_devices", False):
-            items = self._get_num_items_in_batch([inputs], self.args.device)
+            # Trainer counts the labels only for a model that takes the count, but a subclass's
+            # loss may divide by it with any model, and ignored labels must not count.
+            with _replaced(self, "model_accepts_loss_kwargs", True):
+                items = self._get_num_items_in_batch([inputs], self.args.device)
             if items is None:
                 items = torch.tensor(find_batch_size(inputs) or 1, device=self.args.device)
             return compute_loss(model, inputs, num_items_in_batch=items).mean(), items.sum().item()

@@ -137,6 +137,15 @@ def test_any_loss_gives_the_plain_flooded_step(tmp_path_factory, name, labels, s
     check_any_loss(tmp_path_factory.getbasetemp(), name, labels, size, side)
 
 
+def test_the_item_count_leaves_out_ignored_labels_whatever_the_model_accepts(tmp_path):
+    rows = [row | {"label": y} for row, y in zip(make_rows(2), (0, -100), strict=True)]
+    trainer = make_trainer(tmp_path, 0.1, rows, kind=own_loss_trainer(None), max_steps=1)
+    trainer.model_accepts_loss_kwargs = False
+    trainer.train()
+    expected = whole_batch_loss(make_bert(), rows).item()
+    assert trainer.state.log_history[0]["raw_loss"] == pytest.approx(expected)
+
+
 def test_a_subclass_gets_the_mean_over_8_8_and_1_rows_and_an_item_count_in_probes(tmp_path):
     check_any_loss(tmp_path, "plain", [0, 1] * 8 + [1], 8, 1)
     own = {"kind": own_loss_trainer(None), "flooding": {"parameters": "classifier"}}
