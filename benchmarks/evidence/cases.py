@@ -11,8 +11,8 @@ from floodingx_ext.robustness import compare
 
 Result = dict[str, Any]
 
-SEEDS = (1, 3)
-SEEDS_IN_FP32 = (1, 2)
+SEEDS = {"fp32": (1, 2, 3), "bf16": (1, 3)}
+_SINGLE_SEED = 1
 LEVELS = (0.02, 0.1, 0.3)
 EPOCHS = (4, 12, 36)
 LEVEL_OF_LONG_RUNS = 0.1
@@ -36,20 +36,17 @@ class Cases:
 
     def by_name(self) -> dict[str, Callable[[], Result]]:
         return {
-            "methods-fp32": self._methods_in_fp32,
-            "methods": self._methods,
+            "methods-fp32": lambda: self._methods("methods-fp32", "fp32"),
+            "methods": lambda: self._methods("methods", "bf16"),
             "levels": self._levels,
             "lengths": self._lengths,
             "pair": self._pair,
         }
 
-    def _methods_in_fp32(self) -> Result:
-        training = _TRAINING | {"precision": "fp32"}
-        return self._verdict("methods-fp32", methods=_METHODS, seeds=SEEDS_IN_FP32, **training)
-
-    def _methods(self) -> Result:
-        verdict = self._verdict("methods", methods=_METHODS, seeds=SEEDS, **_TRAINING)
-        searches = [_readings(self._compared(TWO_RUNS, seed) / FIRST_RUN) for seed in SEEDS]
+    def _methods(self, name: str, precision: str) -> Result:
+        seeds, training = SEEDS[precision], _TRAINING | {"precision": precision}
+        verdict = self._verdict(name, methods=_METHODS, seeds=seeds, **training)
+        searches = [_readings(self._compared(TWO_RUNS, seed, name) / FIRST_RUN) for seed in seeds]
         return verdict | {"searches": searches}
 
     def _levels(self) -> Result:
@@ -67,14 +64,15 @@ class Cases:
         flooded = self._trained(EPOCHS[-1], LEVEL_OF_LONG_RUNS)
         return self._judged("pair", {"long plain": self._trained(EPOCHS[-1]), "flooded": flooded})
 
-    def _compared(self, method: str, seed: int = SEEDS[0]) -> Path:
+    def _compared(self, method: str, seed: int = _SINGLE_SEED, case: str = "methods") -> Path:
         """Return a model that the comparison of the methods has trained."""
-        return self.work / "methods" / "sst2" / f"{method}-seed{seed}" / "model"
+        return self.work / case / "sst2" / f"{method}-seed{seed}" / "model"
 
     def _trained(self, epochs: int, level: float | None = None) -> Path:
         output = self.work / "models" / f"{epochs}-epochs-{level or 'plain'}"
-        options = self._data() | _TRAINING | {"epochs": epochs, "seed": SEEDS[0], "output": output}
-        return train(method="flooding" if level else "plain", level=level, **options).output
+        options = self._data() | _TRAINING | {"epochs": epochs, "seed": _SINGLE_SEED}
+        method = "flooding" if level else "plain"
+        return train(method=method, level=level, output=output, **options).output
 
     def _judged(self, name: str, models: Mapping[str, Path]) -> Result:
         courses = {title: _course(model) for title, model in models.items()}

@@ -90,11 +90,10 @@ def _ranges(readings: Sequence[Record]) -> dict[str, tuple[float, float] | None]
     return by_rule | {"validation-loss": replayed(0, accordance=-1)}
 
 
-def _searches(verdict: Record) -> str:
-    runs = zip(SEEDS, verdict["searches"], verdict["figures"]["Two-run Flooding-X"], strict=True)
+def _searches(verdicts: Mapping[str, Record]) -> str:
     rows = [
         [
-            str(seed),
+            f"{seed}, {precision}",
             f"{readings[-1]['accordance']:.2f}".replace("-", "\N{MINUS SIGN}"),
             *(
                 "{:.3f} to {:.3f}".format(*ends) if ends else "none"
@@ -102,16 +101,21 @@ def _searches(verdict: Record) -> str:
             ),
             f"{figures['flood_level']:.3f}",
         ]
-        for seed, readings, figures in runs
+        for precision, verdict in verdicts.items()
+        for seed, readings, figures in zip(
+            SEEDS[precision],
+            verdict["searches"],
+            verdict["figures"]["Two-run Flooding-X"],
+            strict=True,
+        )
     ]
     return markdown_table(["seed", "last accordance", *RULES, "validation-loss", "level"], rows)
 
 
 def tables(results: Path) -> str:
-    methods = _load(results, "methods")
+    methods = {"fp32": _load(results, "methods-fp32"), "bf16": _load(results, "methods")}
     on_one_seed = [_models(_load(results, name)) for name in ("levels", "lengths", "pair")]
-    in_fp32 = _methods(_load(results, "methods-fp32"))
-    return "\n".join([in_fp32, _methods(methods), _searches(methods), *on_one_seed])
+    return "\n".join([*map(_methods, methods.values()), _searches(methods), *on_one_seed])
 
 
 def draw(results: Path, path: Path) -> None:
