@@ -3,6 +3,9 @@ import importlib.util
 import os
 from pathlib import Path
 
+from tests import standin  # before torch
+
+# isort: split
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -59,7 +62,7 @@ def load_native(path):
 if INSTRUMENTED:
     extension.native = load_native(INSTRUMENTED)
 
-HAS_GPU = bool(extension.native.CUDA_BUILD) and torch.cuda.is_available()
+HAS_GPU = bool(extension.native.CUDA_BUILD) and torch.cuda.is_available() and not standin.DEVICE
 KERNELS = [*extension.native.instruction_sets(), "emulated", *(["cuda"] if HAS_GPU else [])]
 
 
