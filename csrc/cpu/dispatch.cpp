@@ -1,4 +1,9 @@
+#ifdef FLOODINGX_IS_X86
+#include <cpuid.h>
+#endif
+
 #include <atomic>
+#include <cstdint>
 #include <stdexcept>
 
 #include "kernels.h"
@@ -11,16 +16,32 @@ extern const Kernels avx512_kernels;
 
 namespace {
 
+#ifdef FLOODINGX_IS_X86
+bool has_all(uint32_t found, uint32_t wanted) { return (found & wanted) == wanted; }
+
+// Not __builtin_cpu_supports: it needs the compiler's runtime library, which clang does not link
+// on Windows.
+std::vector<const Kernels*> runnable_on_x86() {
+  uint32_t eax, ebx, ecx, edx;
+  if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx)) return {};
+  if (!has_all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return {};
+  if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) return {};
+
+  // The operating system must also save the wider registers when it switches threads.
+  constexpr uint32_t kAvxRegisters = 0x06, kAvx512Registers = 0xe0;
+  uint32_t saved;
+  __asm__ volatile("xgetbv" : "=a"(saved), "=d"(edx) : "c"(0));
+  if (!has_all(ebx, bit_AVX2) || !has_all(saved, kAvxRegisters)) return {};
+  const bool has_avx512 = has_all(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+  if (!has_avx512 || !has_all(saved, kAvx512Registers)) return {&avx2_kernels};
+  return {&avx512_kernels, &avx2_kernels};
+}
+#endif
+
 std::vector<const Kernels*> runnable() {
   std::vector<const Kernels*> found;
 #ifdef FLOODINGX_IS_X86
-  __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-    found.push_back(&avx512_kernels);
-  // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    found.push_back(&avx2_kernels);
+  found = runnable_on_x86();
 #endif
   found.push_back(&baseline_kernels);
   return found;

@@ -1,6 +1,8 @@
 """Living beside torch.compile, threads, forks and the environment."""
 
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import pytest
 import torch
 
 from floodingx_ext import accordance, cosine_matrix, flood, gram
+from floodingx_ext._accordance import extension
 from tests import reference
 from tests.reference import ROOT, assert_near, run_python
 
@@ -147,3 +150,17 @@ def test_a_missing_compiler_says_what_to_install(tmp_path):
 def test_the_gram_of_few_float32_gradients_has_the_digits_of_float64(count):
     flat = torch.randn(count, 5000, generator=torch.Generator().manual_seed(0))
     assert_near(gram(flat), flat.double() @ flat.double().T, 1e-9)
+
+
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs Linux on x86-64"
+)
+def test_the_instruction_sets_are_those_that_linux_reports():
+    flags = re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[1].split()
+    needs = {
+        "avx512": "avx512f avx512bw avx512dq avx512vl fma f16c",
+        "avx2": "avx2 fma f16c",
+        "baseline": "",
+    }
+    expected = [name for name, needed in needs.items() if set(needed.split()) <= set(flags)]
+    assert extension.native.instruction_sets() == expected
