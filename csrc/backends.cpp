@@ -1,4 +1,4 @@
-// Which backend serves which device. The tests' emulated module replaces this file alone.
+// Which backend serves which device. The tests' emulator for CPU tensors replaces this file alone.
 #include "cpu/cpu_backend.h"
 #include "cuda/cuda_backend.h"
 #include "dlpack.h"

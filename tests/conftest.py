@@ -63,15 +63,29 @@ if INSTRUMENTED:
     extension.native = load_native(INSTRUMENTED)
 
 HAS_GPU = bool(extension.native.CUDA_BUILD) and torch.cuda.is_available() and not standin.DEVICE
-KERNELS = [*extension.native.instruction_sets(), "emulated", *(["cuda"] if HAS_GPU else [])]
+KERNELS = [*extension.native.instruction_sets(), "emulated"]
+if HAS_GPU or standin.DEVICE == "cuda":
+    KERNELS.append("cuda")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--only-standin", action="store_true", help="run only what needs a stand-in")
 
 
 def pytest_collection_modifyitems(config, items):
+    def chosen(item):
+        return set(map(str, item.callspec.params.values())) if hasattr(item, "callspec") else set()
+
+    def needs_standin(item):
+        return item.path.parent.name in ("device", "standin") or "cuda" in chosen(item)
+
     def is_too_large(item):
-        chosen = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        return item.get_closest_marker("large") and "emulated" in map(str, chosen)
+        emulated = {"emulated"} if HAS_GPU else {"emulated", "cuda"}
+        return item.get_closest_marker("large") and emulated & chosen(item)
 
     items[:] = [item for item in items if not is_too_large(item)]
+    if config.getoption("--only-standin"):
+        items[:] = filter(needs_standin, items)
 
 
 def use_backend(name, monkeypatch):

@@ -17,7 +17,7 @@ from tests import reference
 from tests.conftest import built, load_native
 from tests.reference import ROOT, alternating, assert_near, flatten, random_grads
 
-FAULTS = (ROOT / "tests/native/CMakeLists.txt").read_text().count("\nplant(")
+FAULTS = len(re.findall(r"\nplant\(\w+\.cuh ", (ROOT / "tests/native/CMakeLists.txt").read_text()))
 
 
 @pytest.fixture

@@ -9,13 +9,23 @@ add_library(shim OBJECT cuda_shim.cpp ${csrc}/cuda/self_check.cu ${csrc}/cuda/la
 set_source_files_properties(${csrc}/cuda/self_check.cu PROPERTIES LANGUAGE CXX)
 target_include_directories(shim PRIVATE ${csrc} ${CMAKE_CURRENT_SOURCE_DIR})
 
-# The module with the CUDA sources under `sources` built by the host compiler, over the shim.
+add_library(emulated_backends OBJECT emulated_backends.cpp)
+add_library(real_backends OBJECT ${csrc}/backends.cpp)
+target_include_directories(emulated_backends PRIVATE ${csrc})
+target_compile_definitions(real_backends PRIVATE FLOODINGX_HAS_CUDA FLOODINGX_CUDA_BUILD="emulated")
+
+# Two modules with the CUDA sources under `sources` built by the host compiler, over the shim.
+# `name` runs them on CPU tensors, and `name`_on_standin on the tensors of the stand-in for CUDA.
 function(add_emulated_module name sources)
   set_source_files_properties(${sources}/cuda/cuda_backend.cu PROPERTIES LANGUAGE CXX)
-  add_native_module(${name} ${sources}/cuda/cuda_backend.cu $<TARGET_OBJECTS:shim>)
-  target_include_directories(${name} PRIVATE ${sources} ${CMAKE_CURRENT_SOURCE_DIR})
-  target_compile_options(${name} PRIVATE -O1)
-  set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${FLOODINGX_TEST_DIR})
+  add_library(${name}_kernels OBJECT ${sources}/cuda/cuda_backend.cu)
+  target_include_directories(${name}_kernels PRIVATE ${sources} ${CMAKE_CURRENT_SOURCE_DIR})
+  target_compile_options(${name}_kernels PRIVATE -O1)
+  set(objects $<TARGET_OBJECTS:${name}_kernels> $<TARGET_OBJECTS:shim>)
+  add_native_module(${name} ${objects} $<TARGET_OBJECTS:emulated_backends>)
+  add_native_module(${name}_on_standin ${objects} $<TARGET_OBJECTS:real_backends>)
+  set_target_properties(${name} ${name}_on_standin PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${FLOODINGX_TEST_DIR})
 endfunction()
 
 add_emulated_module(emulated ${csrc})
@@ -25,7 +35,7 @@ endif()
 
 # The same with planted faults, which the tests switch on one at a time and must each catch.
 set(faulty ${CMAKE_CURRENT_BINARY_DIR}/faulty)
-set(mutated device.cuh products.cuh sweep.cuh one_tile.cuh)
+set(mutated device.cuh products.cuh sweep.cuh one_tile.cuh cuda_backend.cu)
 foreach(name IN LISTS mutated)
   file(READ ${csrc}/cuda/${name} source_${name})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${csrc}/cuda/${name})
@@ -55,6 +65,13 @@ plant(sweep.cuh "total += dots.sum" "total = dots.sum")
 plant(sweep.cuh "sum += partial[i]" "sum = partial[i]")
 plant(sweep.cuh "at += gridDim.x * kWarps * kLength" "at += 1 << 30")
 plant(sweep.cuh "static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x" "threadIdx.x")
+
+# Faults that only the stand-in for CUDA shows, numbered as tests/standin/test_cuda.py expects.
+set(fault 100)
+plant(cuda_backend.cu "placement_.stream" "nullptr")
+plant(cuda_backend.cu "placement.device_index" "0")
+plant(cuda_backend.cu "static_cast<const double*>(output.data)"
+  "*static_cast<double*>(output.data) < 2 ? static_cast<double*>(output.data) : nullptr")
 
 file(GLOB_RECURSE files RELATIVE ${csrc} ${csrc}/*)
 foreach(file IN LISTS files)

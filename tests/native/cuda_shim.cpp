@@ -1,4 +1,4 @@
-// The emulator's scheduler, and the backend choice that sends CPU tensors through it.
+// The emulator's scheduler and runtime.
 #include "cuda_shim.h"
 
 #include <ucontext.h>
@@ -6,10 +6,11 @@
 #include <algorithm>
 #include <mutex>
 #include <stdexcept>
+#include <string>
 #include <utility>
 #include <vector>
 
-#include "cuda/cuda_backend.h"
+#include "../standin/driver.h"
 #include "cuda/launch_plan.h"
 
 #ifdef __SANITIZE_ADDRESS__
@@ -156,6 +157,32 @@ struct Machine {
   std::vector<double> memory;
 } machine;
 
+// Unless a test connects the stand-in for CUDA, there is one device, and its memory is the host's.
+standin::Driver driver{
+    [] { return 0; },
+    [](int) {},
+    []() -> void* { return &machine; },
+    [](void*) { return true; },
+    [](size_t bytes) -> void* {
+      machine.memory.assign(bytes / 8, NAN);
+      return machine.memory.data();
+    },
+    [](bool) {},
+};
+
+constexpr cudaError_t kWrongStream = "work was queued on the wrong stream";
+
+// While one lives, the current device's memory can be touched. One piece of work runs at a time.
+class OnDevice {
+ public:
+  OnDevice() { driver.open_memory(true); }
+  ~OnDevice() { driver.open_memory(false); }
+
+ private:
+  static inline std::mutex mutex_;
+  const std::lock_guard<std::mutex> lock_{mutex_};
+};
+
 cudaError_t unless_capturing() {
   const bool is_forbidden =
       machine.trouble == "capturing" && machine.mode != cudaStreamCaptureModeRelaxed;
@@ -166,11 +193,20 @@ cudaError_t unless_capturing() {
 
 int planted_fault = 0;
 
+std::optional<int> device_to_check() {
+  return machine.is_checked ? std::optional(machine.device) : std::nullopt;
+}
+
 cudaError_t cudaGetLastError() { return std::exchange(machine.last_error, cudaSuccess); }
 
 cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
+  *device = driver.current_device();
   return machine.trouble == "old driver" ? "CUDA driver version is insufficient" : cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  driver.set_device(device);
+  return cudaSuccess;
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
@@ -179,22 +215,29 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int) {
-  *stream = &machine;
+  *stream = driver.new_stream();
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t) { return unless_capturing(); }
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
-  machine.memory.assign(bytes / 8, NAN);
-  *memory = machine.memory.data();
+  *memory = driver.allocate(bytes);
   return machine.trouble == "no memory" ? "out of memory" : unless_capturing();
 }
 
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, int,
+                            cudaStream_t stream) {
+  if (!driver.is_right_stream(stream)) return kWrongStream;
+  const OnDevice on_device;
+  std::memcpy(target, source, bytes);
+  return cudaSuccess;
+}
+
 void run_grid(void (*kernel)(), size_t argument_bytes, int64_t blocks, int threads,
-              const std::function<void()>& thread_body) {
-  static std::mutex one_grid;
-  const std::lock_guard lock(one_grid);
+              cudaStream_t stream, const std::function<void()>& thread_body) {
+  const OnDevice on_device;
+  if (!driver.is_right_stream(stream)) machine.last_error = kWrongStream;
   if (machine.trouble == "no image") machine.last_error = "no kernel image is available";
   if (machine.trouble == "small arguments" && argument_bytes > 4096)
     machine.last_error = "invalid argument";
@@ -225,27 +268,9 @@ void shim_set_up(bool is_checked, const char* trouble, int broken_kernel, int fa
   if (most_blocks) floodingx::cuda::grid_limits = {most_blocks, most_blocks, most_blocks};
 }
 
+void shim_connect(const standin::Driver* stand_in) { driver = *stand_in; }
 int shim_launches() { return static_cast<int>(std::exchange(machine.launches, 0)); }
 int shim_distinct_kernels() { return static_cast<int>(machine.kernels.size()); }
 bool shim_is_mode_restored() { return machine.mode == cudaStreamCaptureModeGlobal; }
 }
 #pragma GCC visibility pop
-
-namespace floodingx {
-
-const char* const kCudaBuild = "";
-
-std::string kernel_fault(int32_t, int32_t) {
-  return machine.is_checked ? cuda::fault_on(machine.device) : "";
-}
-
-std::unique_ptr<Backend> backend_for(Placement placement) {
-  if (!kernel_fault(placement.device_type, placement.device_index).empty()) return nullptr;
-  // A GPU's fresh memory holds anything, so the workspace starts as NaN.
-  placement.allocate = [allocate = placement.allocate](int64_t words) {
-    return std::memset(allocate(words), 0xff, words * 8);
-  };
-  return cuda::make_backend(std::move(placement));
-}
-
-}  // namespace floodingx

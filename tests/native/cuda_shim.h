@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <optional>
 
 #define __global__
 #define __device__
@@ -98,28 +99,27 @@ constexpr int cudaStreamNonBlocking = 1, cudaMemcpyDefault = 4;
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }
 cudaError_t cudaGetLastError();
 cudaError_t cudaGetDevice(int* device);
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+cudaError_t cudaSetDevice(int device);
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int flags);
 inline cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 cudaError_t cudaMalloc(void** memory, size_t bytes);
-inline cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, int,
-                                   cudaStream_t) {
-  std::memcpy(target, source, bytes);
-  return cudaSuccess;
-}
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, int kind,
+                            cudaStream_t stream);
+
+std::optional<int> device_to_check();  // empty unless a test has asked for the self-check
 
 extern int planted_fault;  // which of the faults in tests/native/CMakeLists.txt is on, if any
 
 void run_grid(void (*kernel)(), size_t argument_bytes, int64_t blocks, int threads,
-              const std::function<void()>& thread_body);
+              cudaStream_t stream, const std::function<void()>& thread_body);
 
 template <class... Parameters, class... Arguments>
-void emulate(void (*kernel)(Parameters...), int64_t blocks, int threads, void*,
+void emulate(void (*kernel)(Parameters...), int64_t blocks, int threads, cudaStream_t stream,
              const Arguments&... arguments) {
   constexpr size_t kBytes = (sizeof(Parameters) + ...);
   static_assert(kBytes <= 32764, "too many bytes of kernel arguments");
-  run_grid(reinterpret_cast<void (*)()>(kernel), kBytes, blocks, threads,
+  run_grid(reinterpret_cast<void (*)()>(kernel), kBytes, blocks, threads, stream,
            [&] { kernel(arguments...); });
 }

@@ -173,11 +173,16 @@ inline bool touches_no_values(const c10::FunctionSchema& schema) {
          schema.name() == "aten::is_set_to";
 }
 
-inline void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+inline void forward_to_sparse_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::SparseCPU), stack);
+}
+
+inline void run_on_cpu(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                       torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
-  if (touches_no_values(schema)) {
-    return op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
-  }
+  const c10::DispatchKey cpu_key =
+      keys.has(c10::DispatchKey::Sparse) ? c10::DispatchKey::SparseCPU : c10::DispatchKey::CPU;
+  if (touches_no_values(schema)) return op.redispatchBoxed(c10::DispatchKeySet(cpu_key), stack);
   const Arguments arguments = torch::jit::last(stack, schema.arguments().size());
   const at::Device device = common_device(schema, arguments);
   if (!is_in_operator && makes_host_wait(op, arguments)) ++waits;
@@ -192,20 +197,22 @@ inline void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) 
     is_in_operator = was_in_operator;
     if (generator) swap_with_cpu_generator(*generator);
   });
-  at::native::cpu_fallback(op, stack);
+  at::native::cpu_fallback(op, stack, /*error_on_views=*/false, cpu_key);
   // torch puts the results where the first tensor is, and that may be a scalar on the CPU.
   for (auto result = stack->end() - schema.returns().size(); result != stack->end(); ++result) {
     if (result->isTensor() && result->toTensor().defined()) *result = result->toTensor().to(device);
   }
 }
 
-inline void register_operators() {
-  const auto library = [](const char* space) {
-    return new torch::Library(torch::Library::IMPL, space, dispatch_key(), __FILE__, __LINE__);
-  };
+// Never destroyed, since that would take its kernels away again.
+inline torch::Library& library(const char* space, c10::DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+}
+
+inline void register_dense_operators() {
   const auto on_cpu = torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>;
-  library("_")->fallback(on_cpu());
-  torch::Library& aten = *library("aten");
+  library("_", dispatch_key()).fallback(on_cpu());
+  torch::Library& aten = library("aten", dispatch_key());
   aten.impl("empty.memory_format", empty);
   aten.impl("empty_strided", empty_strided);
   aten.impl("resize_", resize);
@@ -216,6 +223,24 @@ inline void register_operators() {
   for (const char* name : {"native_layer_norm", "native_group_norm", "convolution",
                            "convolution_backward", "index.Tensor"}) {
     aten.impl(name, on_cpu());
+  }
+}
+
+inline void register_sparse_operators() {
+  const c10::DispatchKey key =
+      device_type == c10::kCUDA ? c10::DispatchKey::SparseCUDA : c10::DispatchKey::SparseMPS;
+  library("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+  torch::Library& aten = library("aten", key);
+  aten.impl("_copy_from_and_resize", [](const Tensor& source, const Tensor& target) -> Tensor {
+    return target.copy_(source);
+  });
+  // These only hand a sparse tensor's two dense ones around, so the CPU's serve any device.
+  for (const char* name :
+       {"empty.memory_format", "empty_like", "clone", "copy_", "copy_sparse_to_sparse_",
+        "_sparse_coo_tensor_with_dims", "_sparse_coo_tensor_with_dims_and_tensors", "indices",
+        "values", "_nnz", "sparse_dim", "dense_dim", "is_coalesced", "_coalesced_",
+        "resize_as_sparse_", "sparse_resize_", "sparse_resize_and_clear_"}) {
+    aten.impl(name, torch::CppFunction::makeFromBoxedFunction<&forward_to_sparse_cpu>());
   }
 }
 

@@ -90,7 +90,8 @@ void standin_install(bool is_cuda) {
   }
   c10::impl::DeviceGuardImplRegistrar(device_type, new Guard);
   c10::SetAllocator(device_type, &allocator);
-  register_operators();
+  register_dense_operators();
+  register_sparse_operators();
 }
 
 int64_t standin_waits() { return waits; }

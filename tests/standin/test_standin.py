@@ -90,3 +90,16 @@ def test_a_transformer_trains_and_is_saved_as_on_the_cpu():
     found = trained(DEVICE)
     assert {tensor.device.type for tensor in found.values()} == {DEVICE}
     torch.testing.assert_close(found, trained("cpu"), check_device=False)
+
+
+def test_sparse_gradients_are_as_on_the_cpu():
+    def gradient(device):
+        table = torch.nn.Embedding(5, 2, sparse=True).to(device)
+        for rows in ([1, 3, 1], [4, 3]):
+            table(torch.tensor(rows, device=device)).sum().backward()
+        return table.weight.grad.coalesce() * 2
+
+    found = gradient(DEVICE)
+    assert (found.is_sparse, found.values().device.type) == (True, DEVICE)
+    assert found.indices().tolist() == [[1, 3, 4]]
+    assert torch.equal(found.to_dense().cpu(), gradient("cpu").to_dense())
