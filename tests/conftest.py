@@ -68,6 +68,11 @@ if HAS_GPU or standin.DEVICE == "cuda":
     KERNELS.append("cuda")
 
 
+def skip_on_standin(tensor, lacking):
+    if tensor.device.type == standin.DEVICE:
+        pytest.skip(f"the stand-in has no {lacking}")
+
+
 def pytest_addoption(parser):
     parser.addoption("--only-standin", action="store_true", help="run only what needs a stand-in")
 

@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 from floodingx_ext import accordance, cosine_matrix, gram
 from floodingx_ext._accordance import extension, kernels
+from tests.conftest import skip_on_standin
 from tests.reference import random_grads
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 def shrunk(size, offset=0):
     tensor = torch.ones(6 + offset)[offset:].view(2, 3)
+    skip_on_standin(tensor, "resizing of a bare storage")
     tensor.untyped_storage().resize_(size)
     return tensor
 

@@ -8,6 +8,7 @@ import torch
 from floodingx_ext import accordance, cosine_matrix, gram
 from floodingx_ext._accordance import dispatch, extension
 from tests import reference
+from tests.conftest import skip_on_standin
 from tests.reference import alternating, assert_near, flatten, random_grads, run_python
 
 
@@ -50,6 +51,7 @@ def test_a_square_column_major_tensor_beside_a_row_major_one(backend):
 def test_misaligned_memory(backend):
     values = torch.arange(40.0)
     raw = torch.cat([torch.zeros(1, dtype=torch.uint8), values.view(torch.uint8)])
+    skip_on_standin(raw, "__cuda_array_interface__")
     if raw.is_cuda:  # a copy to the device would align it
         place = {
             "shape": (40,),
@@ -118,7 +120,9 @@ def test_sparse_gradients_with_repeated_rows(backend, count):
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_compressed_sparse_layouts(backend):
-    assert_right([[torch.randn(5, 4).relu().to_sparse_csr()], [torch.randn(5, 4)]])
+    dense = torch.randn(5, 4)
+    skip_on_standin(dense, "compressed sparse layouts")
+    assert_right([[torch.randn(5, 4).relu().to_sparse_csr()], [dense]])
 
 
 def test_sparse_memory_follows_the_rows_touched(kernel):

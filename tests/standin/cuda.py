@@ -67,6 +67,8 @@ def _complete_torch_cuda():
 
 
 def install():
+    # transformers would fetch compiled kernels for a GPU from the Hub, and those cannot run here.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
     _complete_torch_cuda()
     _report_streams_through_dlpack()
     folder = Path(os.environ.get("FLOODINGX_TEST_DIR", standin.FOLDER.parents[1] / "build/tests"))
