@@ -51,7 +51,7 @@ def main(args: argparse.Namespace) -> None:
     print(f"{len(rows) - held_out} rows to train on, {held_out} held out; classes {classes}")
 
     logging.set_verbosity_error()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForSequenceClassification.from_pretrained(args.model, num_labels=len(classes))
     parameters = list(model.to(device).parameters())

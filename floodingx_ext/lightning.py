@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from floodingx_ext._training import Flooding, fixed_level, probe_interval
+from floodingx_ext._utils import private
 
 __all__ = ["FloodingCallback"]
 
@@ -40,16 +42,18 @@ class FloodingCallback(Callback):  # type: ignore[misc]
                 "With manual optimization, call Flooding.reverse_gradients before each step."
             )
 
+        # Unlike the public hook, this one also finds that of a LightningDataModule.
+        before_transfer = private(module, "_on_before_batch_transfer")
+
         def loss_fn(batch: Any) -> Tensor:
             assert self._loss_fn is not None
-            batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+            batch = before_transfer(trainer.precision_plugin.convert_input(batch))
             with trainer.precision_plugin.forward_context():
                 return self._loss_fn(module, trainer.strategy.batch_to_device(batch))
 
         options = {"batches": trainer.train_dataloader, **self._options}
-        if "probe_every" not in options and isinstance(trainer.num_training_batches, int):
-            steps = trainer.num_training_batches // trainer.accumulate_grad_batches
-            options["probe_every"] = probe_interval(steps)
+        if options.get("probe_every") is None and isinstance(trainer.num_training_batches, int):
+            options["probe_every"] = 1  # until on_train_batch_start knows better
         # A second fit of one trainer goes on where the first ended.
         state = self._loaded or (self.state_dict() if trainer.global_step else None)
         self.flooding = Flooding(module, self._level, loss_fn=loss_fn, **options)
@@ -57,17 +61,24 @@ class FloodingCallback(Callback):  # type: ignore[misc]
             self.flooding.load_state_dict(state)
         self._loaded, self._losses = None, []
 
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        # Not once at the start: a GradientAccumulationScheduler sets the factor in each epoch.
+        prober = self.flooding and self.flooding._prober
+        batches = trainer.num_training_batches
+        if prober and self._options.get("probe_every") is None and isinstance(batches, int):
+            prober.interval = probe_interval(batches // trainer.accumulate_grad_batches)
+
     def on_before_backward(self, trainer: Trainer, _: LightningModule, loss: Tensor) -> None:
         # Lightning has already divided the loss for accumulation, and scaled it for float16.
+        loss = loss.detach().float() * trainer.accumulate_grad_batches
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        scale = scaler.get_scale() if scaler else 1
-        self._losses.append(loss.detach().float() * (trainer.accumulate_grad_batches / scale))
+        self._losses.append(loss / scaler.scale(torch.ones_like(loss)) if scaler else loss)
 
     def on_before_optimizer_step(self, trainer: Trainer, *_: Any) -> None:
         assert self.flooding is not None
         losses, self._losses = self._losses, []
         if losses:  # training_step may have returned None
-            self.flooding.reverse_gradients(float(sum(losses)) / len(losses))
+            self.flooding.reverse_gradients(torch.stack(losses).mean())
         if trainer.log_every_n_steps and (trainer.global_step + 1) % trainer.log_every_n_steps == 0:
             metrics = self.flooding.metrics()
             for logger in trainer.loggers:

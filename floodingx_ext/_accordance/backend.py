@@ -1,4 +1,4 @@
-"""The interface of the three back ends: the native kernels, plain torch, and sharded gradients."""
+"""The interface of the back ends: the kernels, plain torch, and gradients in parts or shards."""
 
 from typing import NamedTuple, Protocol, TypeAlias
 

@@ -6,31 +6,38 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._accordance.forms import SAME_PARAMETERS_HINT, Gradients, describe_type
+from floodingx_ext._utils import private
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
+# Without these private tests, the kernels still refuse such tensors, since they have no address.
+_is_functional = getattr(torch, "_is_functional_tensor", lambda _: False)
+_is_lazy_zero = getattr(Tensor, "_is_zerotensor", lambda _: False)
 
-def check(gradients: Gradients) -> tuple[Gradients, torch.device]:
-    """Return plain strided or coalesced COO tensors, with one shape and dtype per parameter."""
+
+def check(gradients: Gradients) -> tuple[Gradients, list[torch.device]]:
+    """Return plain strided or coalesced COO tensors, and each parameter's device.
+
+    A parameter has one shape, dtype and device in all gradients.
+    """
     check_no_gradient_is_missing(gradients)
-    first_seen: tuple[str, torch.device] | None = None
-    columns = []
+    columns, devices = [], []
     for parameter in range(gradients.parameters):
         column = gradients.column(parameter)
         present = [index for index, entry in enumerate(column) if entry is not None]
         for index in present:
-            name = gradients.name(index, parameter)
-            column[index] = tensor = _plain_tensor(column[index], name)
-            first_seen = first_seen or (name, tensor.device)
-            if tensor.device != first_seen[1]:
+            name, first = gradients.name(index, parameter), present[0]
+            column[index] = _plain_tensor(column[index], name)
+            if column[index].device != column[first].device:
                 raise ValueError(
-                    f"{name} is on {tensor.device}, but {first_seen[0]} is on {first_seen[1]}. "
-                    "Move all gradients to one device."
+                    f"{name} is on {column[index].device}, but {gradients.name(first, parameter)} "
+                    f"is on {column[first].device}. Move all gradients to one device."
                 )
-            check_shape(gradients, parameter, column, index, present[0])
+            check_shape(gradients, parameter, column, index, first)
         columns.append(_promoted(column))
-    assert first_seen is not None
-    return gradients.with_columns(columns), first_seen[1]
+        devices.append(column[present[0]].device if present else None)
+    usual = next(device for device in devices if device is not None)
+    return gradients.with_columns(columns), [device or usual for device in devices]
 
 
 def check_no_gradient_is_missing(gradients: Gradients) -> None:
@@ -62,7 +69,7 @@ def _plain_tensor(entry: object, name: str) -> Tensor:
             f"{name} is a {type(entry).__name__}, which does not hold its values as a plain "
             "tensor does. Pass real, plain tensors."
         )
-    if torch._C._functorch.is_functorch_wrapped_tensor(entry) or torch._is_functional_tensor(entry):
+    if torch.func.debug_unwrap(entry) is not entry or _is_functional(entry):
         raise TypeError(
             f"{name} is wrapped by a torch.func transform. "
             "Return the gradients from the transform, and pass its result."
@@ -70,20 +77,19 @@ def _plain_tensor(entry: object, name: str) -> Tensor:
     if entry.is_meta or entry.is_nested or entry.is_mkldnn:
         kind = "meta" if entry.is_meta else "nested" if entry.is_nested else "MKL-DNN"
         raise TypeError(f"{name} is a {kind} tensor. Pass dense or sparse tensors with values.")
-    with torch._C.DisableTorchFunctionSubclass():
-        tensor = entry.detach()
+    tensor = Tensor.detach(entry if entry.layout != torch.strided else entry.as_subclass(Tensor))
     if tensor.layout != torch.strided:
         return _coalesced(tensor.to_sparse_coo(), name)
-    if tensor._is_zerotensor():
+    if _is_lazy_zero(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     _check_storage(tensor, name)
     return tensor.resolve_neg()
 
 
 def _coalesced(tensor: Tensor, name: str) -> Tensor:
-    indices = tensor._indices()
+    indices = private(tensor, "_indices")()
     _check_storage(indices, name)
-    _check_storage(tensor._values(), name)
+    _check_storage(private(tensor, "_values")(), name)
     sizes = indices.new_tensor(tensor.shape[: len(indices)])[:, None]
     if ((indices < 0) | (indices >= sizes)).any():
         raise ValueError(f"{name} has a sparse index outside its shape {tuple(tensor.shape)}.")

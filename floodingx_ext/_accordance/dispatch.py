@@ -12,6 +12,7 @@ from floodingx_ext._accordance.checks import check
 from floodingx_ext._accordance.forms import Gradients
 from floodingx_ext._accordance.kernels import Aliased, DeclinedError, Kernels, why_no_kernel
 from floodingx_ext._accordance.layout import for_kernels
+from floodingx_ext._accordance.parts import InParts, on_host
 from floodingx_ext._accordance.plain import Plain
 from floodingx_ext._accordance.sharded import Sharded, holds_shards
 from floodingx_ext._utils import warn_caller
@@ -40,12 +41,24 @@ def try_kernels(gradients: Gradients, operation: Callable[[Kernels], Tensor]) ->
 def accumulate(
     given: Gradients, checked: Gradients, device: torch.device, classes: list[int], account: Account
 ) -> Tensor:
+    """``device`` is that of the sums, which for gradients on MPS is the CPU."""
     _warn_if_aliased(_find_aliased(given))
-    return _for_checked(checked, device, like=account.sums[0]).accumulate(classes, account)
+    local = on_host(checked) if device.type == "cpu" else checked
+    return _for_checked(local, device, like=account.sums[0]).accumulate(classes, account)
 
 
 def _local(gradients: Gradients) -> Backend:
-    return _for_checked(*check(gradients))
+    checked, devices = check(gradients)
+    if len(set(devices)) > 1 or devices[0].type == "mps":
+        return InParts(checked, devices, _for_part)
+    return _for_checked(checked, devices[0])
+
+
+def _for_part(part: Gradients, device: torch.device) -> Backend:
+    """The kernels refuse a gradient that is all None, but in one part it may well be."""
+    if not part.stacked and any(all(entry is None for entry in row) for row in part.entries):
+        return Plain(part, device)
+    return _for_checked(part, device)
 
 
 def _for_checked(

@@ -10,14 +10,10 @@ from torch import Tensor
 from floodingx_ext._accordance.backend import TOTALS, Account
 from floodingx_ext._accordance.forms import Gradients
 from floodingx_ext._accordance.labels import index_values
+from floodingx_ext._utils import float64_device
 
 MAX_MATRIX_GRADIENTS = 8192
 _BLOCK_VALUES = 1 << 20
-
-
-def float64_device(device: torch.device) -> torch.device:
-    """Return where float64 work for ``device`` is done: MPS has no float64."""
-    return torch.device("cpu") if device.type == "mps" else device
 
 
 class Blocks:
@@ -149,6 +145,17 @@ def _mean_and_weights(
     weights = shares * inverse_lengths(blocks.squares())[:, None]
     total = sum((over_pairs(block * weights) for block in blocks), shares.new_zeros(()))
     return (total / over_pairs(shares).clamp(min=1)).clamp(-1, 1), weights
+
+
+def accordance_from(dots: Tensor, classes: list[int], batches: list[int]) -> Tensor:
+    """Return the accordance of gradients with the given Gram matrix."""
+    cosines = cosines_from(dots)
+    shares = cosines.new_tensor(cell_shares(cell_ids(classes, batches)))
+    weights = shares[:, None] * shares
+    for ids in filter(None, (classes, batches)):
+        index = torch.tensor(ids, device=cosines.device)
+        weights *= index[:, None] != index
+    return ((weights * cosines).sum() / weights.sum()).clamp(-1, 1)
 
 
 def cell_ids(classes: list[int], batches: list[int]) -> list[int]:

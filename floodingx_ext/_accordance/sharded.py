@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -84,11 +83,6 @@ class Sharded:
                 f"grads holds {len(classes):,} sharded gradients, but their Gram matrix is limited "
                 f"to {plain.MAX_MATRIX_GRADIENTS:,}."
             )
-        cosines = plain.cosines_from(self.matrix(normalised=False, per_parameter=False)[0])
-        shares = cosines.new_tensor(plain.cell_shares(plain.cell_ids(classes, batches)))
-        weights = shares[:, None] * shares
-        for ids in filter(None, (classes, batches)):
-            index = torch.tensor(ids, device=cosines.device)
-            weights *= index[:, None] != index
-        mean = (weights * cosines).sum() / weights.sum()
-        return mean.clamp(-1, 1).to(plain.cosine_dtype(self._gradients))
+        dots = self.matrix(normalised=False, per_parameter=False)[0]
+        mean = plain.accordance_from(dots, classes, batches)
+        return mean.to(plain.cosine_dtype(self._gradients))

@@ -18,12 +18,12 @@ from floodingx_ext._accordance.forms import SAME_PARAMETERS_HINT, Gradients, Gra
 from floodingx_ext._accordance.functions import gram
 from floodingx_ext._accordance.labels import Label, Labels, index_values, labels_for, pairs_across
 from floodingx_ext._accordance.layout import sum_layout
-from floodingx_ext._accordance.plain import float64_device
 from floodingx_ext._utils import (
     Group,
     available_bytes,
     check_state,
     describe_bytes,
+    float64_device,
     header,
     matching,
     resolve_group,
@@ -50,6 +50,8 @@ class AccordanceTracker:
     >>> tracker.compute()
     tensor(-0.5000)
     """
+
+    _result_device: torch.device | None = None  # the gradients', where the sums lie elsewhere
 
     def __init__(self, parameters: Iterable[Key] | None = None, *, max_bytes: int | None = None):
         parameters = [parameters] if isinstance(parameters, str) else parameters
@@ -98,9 +100,16 @@ class AccordanceTracker:
             mean = dispatch.try_kernels(gradients, lambda ours: ours.accumulate(classes, account))
             if mean is not None:
                 return
-        checked, device = check(gradients)
+        checked, devices = check(gradients)
+        if len(set(devices)) > 1:
+            raise ValueError(
+                f"grads lies on {' and '.join(map(str, dict.fromkeys(devices)))}, but a tracker "
+                "keeps its sums on one device. Move the gradients there, or watch the parameters "
+                "of one device. accordance and probe_accordance take such gradients as they are."
+            )
+        device = float64_device(devices[0])
         self._grow(present, self._layouts_for(checked), device)
-        self._keys = keys
+        self._keys, self._result_device = keys, devices[0]
         dispatch.accumulate(gradients, checked, device, classes, self._account(present))
 
     def compute(self) -> Tensor:
@@ -120,7 +129,7 @@ class AccordanceTracker:
             )
         between_classes = gram(list(self._sums.values())).triu(1).sum()
         mean: Tensor = (between_classes - scalars["within"]) / pairs
-        return mean.clamp(-1, 1).float().to(self._device())
+        return mean.clamp(-1, 1).float().to(self._result_device or self._device())
 
     def merged(self, process_group: Group = None) -> "AccordanceTracker":
         """Return a new tracker with the batches of all ranks. Every rank must call this."""
@@ -148,7 +157,7 @@ class AccordanceTracker:
 
         labels = list(dict.fromkeys(label for rank in ranks for label in rank["labels"]))
         on_gpu = dist.get_backend(group) == "nccl"
-        merged._keys = keys
+        merged._keys, merged._result_device = keys, self._result_device
         merged._grow(labels, layouts, self._device() or torch.device("cuda" if on_gpu else "cpu"))
         for label, sums in self._sums.items():
             for own, target in zip(sums, merged._sums[label], strict=True):
@@ -183,7 +192,7 @@ class AccordanceTracker:
             sums = [tuple(None if s is None else s.detach().clone() for s in row) for row in rows]
             totals = [*(state[name] for name in TOTALS), *state["counts"]]
             self._ledger = torch.tensor(list(map(float, totals)), dtype=torch.float64, device="cpu")
-        self._watched, self._keys = state["watched"], state["keys"]
+        self._watched, self._keys, self._result_device = state["watched"], state["keys"], None
         self._sums = dict(zip(labels, sums, strict=True))
 
     def _scalars(self) -> dict[str, Any]:
@@ -272,7 +281,7 @@ class AccordanceTracker:
             self._sums = {
                 label: tuple(map(grown, self._sums.get(label, absent), layouts)) for label in labels
             }
-            ledger = self._ledger.to(float64_device(device))
+            ledger = self._ledger.to(device)
             self._ledger = F.pad(ledger, (0, len(TOTALS) + len(labels) - len(ledger)))
 
     def _check_fit(self, classes: int, per_class: int, held: int, device: torch.device) -> None:

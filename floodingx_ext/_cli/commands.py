@@ -46,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         extra = _COMMANDS[arguments[0]][0]
         return _fail(f"{arguments[0]} needs {error.name}. {install_advice(extra) if extra else ''}")
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError) as error:
         return _fail(error)
     except KeyboardInterrupt:
         return 130

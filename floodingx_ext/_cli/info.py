@@ -18,6 +18,8 @@ def _devices() -> dict[torch.device, str]:
 
 
 def _path(device: torch.device) -> str:
+    if device.type == "mps":
+        return f"copied to the CPU, then {_path(torch.device('cpu'))}"
     if cause := why_no_kernel(device):
         return f"plain torch ({cause})"
     return f"{native.instruction_set()} kernel" if device.type == "cpu" else "CUDA kernel"

@@ -20,4 +20,4 @@ from floodingx_ext._runs.output_folder import (
     without_nan,
 )
 from floodingx_ext._runs.progress import Progress
-from floodingx_ext._runs.team import Team, choose_device, join_team
+from floodingx_ext._runs.team import Team, choose_device, cpu_as_default_device, join_team

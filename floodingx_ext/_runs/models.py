@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from floodingx_ext._utils import to_device
+
 Batch = dict[str, Tensor]
 
 DEFAULT_LENGTH = 512
@@ -29,7 +31,7 @@ def model_inputs(
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # under peft
     if "token_type_ids" not in inspect.signature(inner.forward).parameters:
         encoded.pop("token_type_ids", None)
-    return {name: torch.tensor(ids, device=model.device) for name, ids in encoded.items()}
+    return {name: to_device(torch.tensor(ids), model.device) for name, ids in encoded.items()}
 
 
 def quiet_transformers() -> None:

@@ -72,6 +72,14 @@ def join_team(device_name: str | None) -> Iterator[Team]:
         yield Team(device, dist.get_rank(), dist.get_world_size())
 
 
+@contextlib.contextmanager
+def cpu_as_default_device() -> Iterator[None]:
+    """A job puts each tensor where it belongs, as do transformers and TextAttack, from the CPU."""
+    is_default = torch.get_default_device().type == "cpu"
+    with contextlib.nullcontext() if is_default else torch.device("cpu"):
+        yield
+
+
 def choose_device(name: str | None) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:

@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import Label, read_labels
+from floodingx_ext._utils import to_device
 
 
 def labels_of(batch: Any, index: int) -> list[Label]:
@@ -37,10 +39,23 @@ def _fields(batch: Any) -> Mapping[Any, Any] | None:
 
 def take_rows(batch: Any, rows: Tensor, size: int) -> Any:
     """Cut every tensor, array or list of ``size`` rows down to ``rows``. Types stay as they are."""
+    return _mapped(batch, lambda value: _take(value, rows, size))
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """Move the CPU tensors of a batch. Those on another device were put there on purpose."""
+    if isinstance(value, Tensor):
+        return to_device(value, device) if value.is_cpu else value
+    if _fields(value) is not None or isinstance(value, (list, tuple)):
+        return _mapped(value, lambda item: moved(item, device))
+    return value
+
+
+def _mapped(batch: Any, change: Callable[[Any], Any]) -> Any:
     if (fields := _fields(batch)) is None:
-        parts = [_take(value, rows, size) for value in batch]
+        parts = list(map(change, batch))
         return batch._make(parts) if hasattr(batch, "_make") else type(batch)(parts)
-    taken = {key: _take(value, rows, size) for key, value in fields.items()}
+    taken = {key: change(value) for key, value in fields.items()}
     if isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
         return type(batch)(taken)  # type: ignore[call-arg]
     part = copy.copy(batch)
@@ -58,7 +73,7 @@ def _take(value: Any, rows: Tensor, size: int) -> Any:
     if hasattr(value, "shape"):
         if tuple(value.shape[:1]) != (size,):
             return value
-        return value[rows.to(value.device) if isinstance(value, Tensor) else rows.tolist()]
+        return value[to_device(rows, value.device) if isinstance(value, Tensor) else rows.tolist()]
     if not isinstance(value, (list, tuple)):
         return value
     holds_fields = all(isinstance(item, Tensor) and item.shape[:1] == (size,) for item in value)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from floodingx_ext._utils import warn_caller
+from floodingx_ext._utils import read_numbers, warn_caller
 
 IGNORED = -100  # the label that torch's losses and transformers pass over
 
@@ -55,14 +55,25 @@ class Denominator:
 
 def read_denominator(loss: Tensor, rows: int) -> Denominator | None:
     """Return None unless the loss is a sum of means. Call this before its backward pass."""
-    if loss.grad_fn is None:
-        return None
+    return read_denominator_and_loss(loss, rows)[0]
+
+
+def read_denominator_and_loss(loss: Tensor, rows: int) -> tuple[Denominator | None, float]:
     try:
         nodes, sizes = zip(*_means(loss.grad_fn, rows, is_divided=False), strict=True)
-    except _UnreadableError:
-        return None
-    edges = [GradientEdge(node, 0) for node in nodes]
-    factors = [abs(f.item()) for f in torch.autograd.grad(loss, edges, retain_graph=True)]
+    except (_UnreadableError, AttributeError):  # the nodes' attributes are private
+        return None, loss.item()
+    factors = torch.autograd.grad(
+        loss, [GradientEdge(node, 0) for node in nodes], retain_graph=True
+    )
+    value, *numbers = read_numbers([loss.detach(), *factors, *map(torch.as_tensor, sizes)])
+    return _denominator(loss, nodes, numbers[len(nodes) :], numbers[: len(nodes)]), value
+
+
+def _denominator(
+    loss: Tensor, nodes: Sequence[Any], sizes: Sequence[float], factors: Sequence[float]
+) -> Denominator | None:
+    factors = list(map(abs, factors))
     terms = [size / factor for size, factor in zip(sizes, factors, strict=True) if factor != 0]
     tolerance = max(8 * torch.finfo(loss.dtype).eps, 1e-5)
     if not (terms and all(map(math.isfinite, terms))):
@@ -76,7 +87,7 @@ def _has_labelled_rows(node: Any) -> bool:
     return bool(node.name().startswith("NllLoss") and (node._saved_target != IGNORED).any())
 
 
-def _means(node: Any, rows: int, is_divided: bool) -> Iterator[tuple[Any, float]]:
+def _means(node: Any, rows: int, is_divided: bool) -> Iterator[tuple[Any, Tensor | float]]:
     """Yield each node that reduces rows to a number, and what that node itself divides by."""
     name = node.name()
     inputs = [(source, index) for source, index in node.next_functions if source is not None]
@@ -95,7 +106,7 @@ def _means(node: Any, rows: int, is_divided: bool) -> Iterator[tuple[Any, float]
     elif reduction == _SUM and is_divided:
         yield node, 1.0
     elif reduction == _MEAN and name.startswith("NllLoss"):
-        yield node, node._saved_total_weight.item()
+        yield node, node._saved_total_weight.detach()
     elif reduction == _MEAN and (shape[:1] in ((rows,), (0,)) or _MASKING.match(source.name())):
         yield node, math.prod(shape)
     else:

@@ -1,6 +1,5 @@
 """Flooding for a whole run: a fixed level, or one that is found on the way."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
@@ -9,8 +8,10 @@ from torch import Tensor
 
 from floodingx_ext._training.accumulation import AccumulationWatch
 from floodingx_ext._training.level_search import LevelSearch
+from floodingx_ext._training.loss import is_below, reflected
 from floodingx_ext._training.parameters import Patterns
 from floodingx_ext._training.prober import PROBE_BATCHES, Prober
+from floodingx_ext._training.running_sums import RunningSums
 from floodingx_ext._utils import (
     Group,
     check_loss,
@@ -18,11 +19,11 @@ from floodingx_ext._utils import (
     check_state,
     checked_level,
     header,
-    sum_for_model,
+    mean_over_ranks,
     uncompiled,
 )
 
-_SUMS = ("steps", "raw_loss", "flooded_loss", "reversed_share")
+_METRICS = ("raw_loss", "flooded_loss", "reversed_share")
 
 
 class Flooding:
@@ -64,7 +65,7 @@ class Flooding:
         self.level = fixed_level(level, "level")  # None while "auto" is still searching
         self.search = LevelSearch(patience, threshold=threshold)
         self._steps = 0
-        self._since_metrics = dict.fromkeys(_SUMS, 0.0)
+        self._since_metrics = RunningSums([0.0] * len(_METRICS))
         self._watch = AccumulationWatch(model)
         self._prober: Prober | None = None
         if self.level is None:
@@ -75,27 +76,27 @@ class Flooding:
             )
 
     def __call__(self, loss: Tensor) -> Tensor:
-        """Return the loss to call ``backward`` on, as :func:`flood` does."""
+        """Return the loss to call ``backward`` on, as :func:`flood` does. It is never read."""
         if torch.compiler.is_compiling():
             return uncompiled(self, loss)
         check_loss(loss, "loss")
         self._watch.note_call()
-        is_reversed = self._step(loss.item())
-        return 2 * (self.level or 0) - loss if is_reversed else loss
+        is_reversed = self._step(loss).to(loss.device)
+        return loss if self.level is None else reflected(loss, self.level, is_reversed)
 
     def reverse_gradients(self, loss: Tensor | float) -> bool:
         """Negate ``.grad`` if ``loss``, the whole batch's unscaled mean, is below the level.
 
         Call it before the optimizer's step; before or after clipping and unscaling makes no
-        difference. Returns whether the step was reversed.
+        difference. Returns whether the step was reversed, and so waits for a loss on the device.
         """
-        if isinstance(loss, Tensor):
-            check_loss(loss, "loss")
-            loss = loss.item()
+        if not isinstance(loss, Tensor):
+            loss = torch.tensor(float(loss), dtype=torch.float64, device="cpu")
+        check_loss(loss, "loss")
         grads = [p.grad for p in self._model.parameters() if p.grad is not None]
         if not grads:
             raise ValueError("No parameter has a .grad to reverse. Call this after backward.")
-        is_reversed = self._step(float(loss))
+        is_reversed = bool(self._step(loss))
         if is_reversed:
             for grad in grads:
                 grad.detach().neg_()
@@ -103,9 +104,9 @@ class Flooding:
 
     def metrics(self) -> dict[str, float]:
         """Return means over the steps since the last call, and the level or the last accordance."""
-        sums, self._since_metrics = self._since_metrics, dict.fromkeys(_SUMS, 0.0)
-        steps = sums.pop("steps")
-        metrics = {name: total / steps for name, total in sums.items()} if steps else {}
+        sums, steps = self._since_metrics.read()
+        self._since_metrics = RunningSums([0.0] * len(_METRICS))
+        metrics = {name: total / steps for name, total in zip(_METRICS, sums, strict=True) if steps}
         if self.level is not None:
             metrics["flood_level"] = self.level
         elif history := self.search.result().history:
@@ -114,12 +115,13 @@ class Flooding:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state, in types that JSON can hold."""
+        sums, steps = self._since_metrics.read()
         return {
             **header("Flooding", 1),
             "found_level": self.level if self._prober else None,
             "steps": self._steps,
-            "since_probe": list(self._prober.since_probe) if self._prober else [0.0, 0],
-            "since_metrics": dict(self._since_metrics),
+            "since_probe": self._prober.since_probe if self._prober else [0.0, 0],
+            "since_metrics": {"steps": steps, **dict(zip(_METRICS, sums, strict=True))},
             "search": self.search.state_dict(),
         }
 
@@ -129,24 +131,25 @@ class Flooding:
         self.search.load_state_dict(state["search"])
         if self._prober:
             self.level = state["found_level"]
-            self._prober.since_probe = list(state["since_probe"])
+            self._prober.since_probe = state["since_probe"]
         self._steps = state["steps"]
-        self._since_metrics = dict(state["since_metrics"])
+        sums = state["since_metrics"]
+        self._since_metrics = RunningSums([sums[name] for name in _METRICS], sums["steps"])
 
-    def _step(self, own_loss: float) -> bool:
-        total, ranks = sum_for_model((own_loss, 1), self._process_group, self._model)
-        loss = total / ranks
+    def _step(self, own_loss: Tensor) -> Tensor:
+        """Count a step, and return whether it is reversed, without waiting for the device."""
+        exact = torch.promote_types(own_loss.dtype, torch.float32)
+        loss = own_loss.detach().reshape(()).to(exact, copy=True)  # the caller may change theirs
+        loss = mean_over_ranks(loss, self._process_group, self._model)
         self._steps += 1
         prober = self._prober if self.level is None else None
         if prober and (reading := prober.observe(self._steps, loss)):
             self.search.update(**vars(reading))
             if (result := self.search.result()).source == "accordance":
                 self.level = result.level
-        is_reversed = self.level is not None and loss < self.level
-        if math.isfinite(loss):
-            flooded = 2 * (self.level or 0) - loss if is_reversed else loss
-            for name, value in zip(_SUMS, (1, loss, flooded, is_reversed), strict=True):
-                self._since_metrics[name] += value
+        is_reversed = is_below(loss, self.level)
+        flooded = reflected(loss, self.level or 0, is_reversed)
+        self._since_metrics.add(torch.stack([loss, flooded, is_reversed.to(loss.dtype)]))
         return is_reversed
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import Label, index_values
+from floodingx_ext._utils import float64_device
 
 _WIDTH = 16381  # a prime, so that the folds never line up with the rows of a weight matrix
 
@@ -20,7 +21,8 @@ class Sketcher:
     """Folds gradients of the given parameters, all in the same way."""
 
     def __init__(self, parameters: Sequence[Tensor]):
-        generator, self._device = torch.Generator().manual_seed(0), parameters[0].device
+        generator = torch.Generator().manual_seed(0)
+        self._device = float64_device(parameters[0].device)  # where the probe keeps its gradients
         self._sizes = [parameter.numel() for parameter in parameters]
         large = [size for size in self._sizes if size >= _WIDTH]
         self._signs, self._offsets = [], [0]
@@ -47,25 +49,29 @@ class Sketcher:
                 [*large, torch.cat(small)], self._signs, self._offsets, strict=False
             ):
                 if tensor is not None:
-                    _fold(tensor.to(total), signs, total[offset : offset + _WIDTH])
+                    total[offset : offset + _WIDTH] += _fold(tensor.float(), signs).to(total)
         folded = total.view(2, _WIDTH).sum(0).cpu().double()
         length = folded.norm()
         return (folded / length if length > 0 else folded).float()
 
 
-def _fold(tensor: Tensor, signs: Tensor, target: Tensor) -> None:
+def _fold(tensor: Tensor, signs: Tensor) -> Tensor:
+    """Fold a tensor on its own device, so that only the fold has to travel."""
+    signs = signs.to(tensor.device)
+    target = signs.new_zeros(_WIDTH)
     if tensor.is_sparse and tensor.sparse_dim() == 1:
         values, width = tensor.values().flatten(), math.prod(tensor.shape[1:])
         places = (
-            tensor.indices()[0, :, None] * width + torch.arange(width).to(signs.device)
+            tensor.indices()[0, :, None] * width + torch.arange(width, device=signs.device)
         ).flatten()
-        target.index_put_((places % _WIDTH,), values * signs[places // _WIDTH], accumulate=True)
-        return
+        terms = values * signs[places // _WIDTH]
+        return target.index_put_((places % _WIDTH,), terms, accumulate=True)
     flat = tensor.to_dense().reshape(-1)
     folds, rest = divmod(len(flat), _WIDTH)
     if folds:
         target.addmv_(flat[: folds * _WIDTH].view(folds, _WIDTH).T, signs[:folds])
     target[:rest].addcmul_(flat[folds * _WIDTH :], signs[folds])
+    return target
 
 
 def standard_error(

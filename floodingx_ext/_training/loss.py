@@ -1,5 +1,7 @@
 """The flooded loss."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -23,5 +25,14 @@ def flood(loss: Tensor, level: float | Tensor) -> Tensor:
         level = level.detach().reshape(())
     else:
         raise ValueError(f"level has shape {tuple(level.shape)}, but must be one number.")
+    return reflected(loss, level, is_below(loss, level))
+
+
+def is_below(loss: Tensor, level: float | Tensor | None) -> Tensor:
+    """The sign rule: a step is reversed below the level, and neither at it nor without one."""
+    return loss < (-math.inf if level is None else level)
+
+
+def reflected(loss: Tensor, level: float | Tensor, is_reversed: Tensor) -> Tensor:
     # Not |loss - level| + level: that rounds the loss, and has gradient 0 at the level.
-    return torch.where(loss >= level, loss, 2 * level - loss)
+    return torch.where(is_reversed, 2 * level - loss, loss)

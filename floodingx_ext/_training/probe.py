@@ -1,5 +1,6 @@
 """Accordance at fixed weights, measured without leaving a trace in the training run."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -12,14 +13,14 @@ from torch import Tensor
 
 from floodingx_ext._accordance import Label
 from floodingx_ext._training import plots
-from floodingx_ext._training.batches import labels_of, take_rows
+from floodingx_ext._training.batches import labels_of, moved, take_rows
 from floodingx_ext._training.by_class import gradient_of, rows_by_class
-from floodingx_ext._training.denominators import IGNORED, read_denominator
+from floodingx_ext._training.denominators import IGNORED, read_denominator_and_loss
 from floodingx_ext._training.jackknife import Sketcher, standard_error
 from floodingx_ext._training.parameters import Groups, Patterns, names_by_group, watched_parameters
 from floodingx_ext._training.tally import Gradient, NotFiniteError, Tally
 from floodingx_ext._training.traceless import borrowed, ready_to_probe
-from floodingx_ext._utils import check_loss
+from floodingx_ext._utils import check_loss, is_out_of_memory, to_host
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -84,9 +85,10 @@ def probe_accordance(
     """Measure accordance over ``batches`` at the present weights, with dropout off.
 
     A batch is a dict with ``"labels"``, or a tuple that ends with the labels. ``loss_fn(batch)``
-    returns the mean loss, and is called with the rows of one class at a time. ``parameters`` holds
-    the names, prefixes or patterns of those to watch. The model, ``.grad``, a loader and the random
-    state are as before afterwards, and no other process is involved.
+    returns the mean loss, and is called with the rows of one class at a time, moved to the model's
+    device. ``parameters`` holds the names, prefixes or patterns of those to watch. The model,
+    ``.grad``, a loader and the random state are as before afterwards, and no other process is
+    involved.
 
     ``class_pairs=True`` adds the accordance of every two classes. ``groups`` adds that of each of
     the ``"layers"``, or of each entry of a dict such as ``{"head": "classifier"}``.
@@ -101,7 +103,7 @@ def probe_accordance(
     watched = watched_parameters(model, parameters)
     members = {} if groups is None else names_by_group(list(watched), groups)
     with ready_to_probe(model, watched.values()):
-        walk = _Walk(loss_fn, watched, list(members.values()))
+        walk = _Walk(LossOnDevice(model, loss_fn), watched, list(members.values()))
         stream = itertools.starmap(_read, enumerate(borrowed(batches)))
         first, has_many_classes = _look_ahead(stream)
         if has_many_classes and not class_pairs:
@@ -125,6 +127,46 @@ def probe_accordance(
         whole.by_pair() if class_pairs else None,
         None if groups is None else dict(zip(members, map(Tally.accordance, parts), strict=True)),
     )
+
+
+class LossOnDevice:
+    """Calls ``loss_fn`` on a batch that was moved to the model's device.
+
+    A function that moves its own inputs may need some of them on the CPU, such as the lengths for
+    ``pack_padded_sequence``. So if the moved batch fails, the batch is tried as it came.
+    """
+
+    def __init__(self, model: torch.nn.Module, loss_fn: Callable[[Any], Tensor]):
+        device = next(p.device for p in model.parameters() if not p.is_meta)
+        self._loss_fn, self._device = loss_fn, None if device.type == "cpu" else device
+
+    def __call__(self, batch: Any) -> Tensor:
+        loss = self._loss_fn(batch) if self._device is None else self._try(batch, self._device)
+        check_loss(loss, "The result of loss_fn")
+        return loss
+
+    def _try(self, batch: Any, device: torch.device) -> Tensor:
+        try:
+            return self._loss_fn(moved(batch, device))
+        except (RuntimeError, TypeError) as error:
+            if is_out_of_memory(error):
+                raise
+            with contextlib.suppress(RuntimeError, TypeError):
+                loss, self._device = self._loss_fn(batch), None
+                return loss
+            raise
+
+
+def try_loss(
+    model: torch.nn.Module,
+    loss_fn: Callable[[Any], Tensor],
+    batches: Sequence[Any],
+    watched: dict[str, Tensor],
+) -> None:
+    """Take one gradient as a probe would, so that whatever would fail there fails now."""
+    batch = next(batch for batch in itertools.starmap(_read, enumerate(batches)) if batch.rows)
+    with ready_to_probe(model, watched.values()):
+        _Walk(LossOnDevice(model, loss_fn), watched, []).measure(batch, next(iter(batch.rows)))
 
 
 def _read(number: int, content: Any) -> _Batch:
@@ -155,6 +197,7 @@ class _Walk:
         self, loss_fn: Callable[[Any], Tensor], watched: dict[str, Tensor], groups: list[list[str]]
     ):
         self._loss_fn, self._watched = loss_fn, watched
+        self._is_on_mps = any(parameter.is_mps for parameter in watched.values())
         self._sketcher = Sketcher(list(watched.values()))
         places = {name: place for place, name in enumerate(watched)}
         self._positions = [[places[name] for name in names] for names in (watched, *groups)]
@@ -173,7 +216,7 @@ class _Walk:
                 self.skipped += 1
 
     def _add_batch(self, batch: _Batch) -> None:
-        if found := list(filter(None, (self._measure(batch, label) for label in batch.rows))):
+        if found := list(filter(None, (self.measure(batch, label) for label in batch.rows))):
             cells, gradients = zip(*found, strict=True)
             for tally in self.tallies:
                 tally.add_round([cell.label for cell in cells], gradients)
@@ -199,21 +242,22 @@ class _Walk:
         return None
 
     def _add_cell(self, batch: _Batch, label: Label, is_last: bool) -> None:
-        if found := self._measure(batch, label):
+        if found := self.measure(batch, label):
             for tally in self.tallies:
                 tally.add_cell(batch.number, found[1], is_last)
             self.cells.append(found[0])
 
-    def _measure(self, batch: _Batch, label: Label) -> tuple[_Cell, Gradient] | None:
+    def measure(self, batch: _Batch, label: Label) -> tuple[_Cell, Gradient] | None:
         """Return None for rows that have no weight in the loss."""
         rows = batch.rows[label]
         loss = self._loss_fn(take_rows(batch.content, torch.tensor(rows, device="cpu"), batch.size))
-        check_loss(loss, "The result of loss_fn")
-        denominator = read_denominator(loss, len(rows))
+        denominator, value = read_denominator_and_loss(loss, len(rows))
         if not (weight := denominator.value if denominator else len(rows)):
             return None
         gradient = [
             tensor.coalesce() if tensor is not None and tensor.is_sparse else tensor
             for tensor in gradient_of(loss, self._watched, f"class {label!r}")
         ]
-        return _Cell(label, batch.number, loss.item(), weight, self._sketcher(gradient)), gradient
+        if self._is_on_mps:  # one copy to the CPU kernel then serves every use of the gradient
+            gradient = to_host(gradient)
+        return _Cell(label, batch.number, value, weight, self._sketcher(gradient)), gradient

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from floodingx_ext._training.batches import labels_of
 from floodingx_ext._training.denominators import IGNORED
 from floodingx_ext._training.level_search import Reading
 from floodingx_ext._training.parameters import Patterns, watched_parameters
-from floodingx_ext._training.probe import NoPairError, probe_accordance
+from floodingx_ext._training.probe import NoPairError, probe_accordance, try_loss
+from floodingx_ext._training.running_sums import RunningSums
 from floodingx_ext._training.traceless import borrowed, random_state_kept
 from floodingx_ext._utils import Group, checked_count, sum_for_model, warn_caller
 
@@ -63,12 +64,22 @@ class Prober:
         self.model, self.loss_fn, self._group = model, loss_fn, group
         self.interval = checked_count(interval, "probe_every", least=1)
         self.batches = _draw(model, batches, checked_count(count, "probe_batches", least=2))
-        self.since_probe = [0.0, 0]  # the sum of the finite losses, and their number
+        try_loss(model, loss_fn, self.batches, watched)
+        self._losses = RunningSums([0.0])
 
-    def observe(self, step: int, loss: float) -> Reading | None:
+    @property
+    def since_probe(self) -> list[float]:
+        """The sum of the finite losses since the last reading, and their number."""
+        (total,), steps = self._losses.read()
+        return [total, steps]
+
+    @since_probe.setter
+    def since_probe(self, values: Sequence[float]) -> None:
+        self._losses = RunningSums(values[:1], values[1])
+
+    def observe(self, step: int, loss: Tensor) -> Reading | None:
         """Note a step's training loss, and return a reading if one is due. All ranks call this."""
-        if math.isfinite(loss):
-            self.since_probe = [self.since_probe[0] + loss, self.since_probe[1] + 1]
+        self._losses.add(loss.reshape(1))
         if step % self.interval or not self.since_probe[1]:
             return None
         try:

@@ -106,11 +106,11 @@ def _mean(total: float, pairs: float) -> float:
 
 
 def _dots(gradients: Sequence[Gradient]) -> list[list[float]]:
-    # Sparse tensors go apart, since one of them would send all others down the slow path.
+    # Sparse tensors and other devices go apart, or they would send all down the slow path.
     by_kind = defaultdict(list)
     for column in zip(*gradients, strict=True):
         if present := [tensor for tensor in column if tensor is not None]:
-            by_kind[any(tensor.is_sparse for tensor in present)].append(column)
+            by_kind[any(tensor.is_sparse for tensor in present), present[0].device].append(column)
     dots = torch.zeros(len(gradients), len(gradients), dtype=torch.float64, device="cpu")
     for columns in by_kind.values():
         dots += gram(list(zip(*columns, strict=True))).cpu()
@@ -144,12 +144,14 @@ def _plus_unit(total: Gradient | None, cell: Gradient, length: float) -> Gradien
 
 
 def _check_room(cell: Gradient, sums: int) -> None:
-    dense = [tensor for tensor in cell if tensor is not None and not tensor.is_sparse]
-    needed = 4 * sum(tensor.numel() for tensor in dense)
-    free = available_bytes(dense[0].device) if dense else None
-    if free is not None and free < needed:
-        raise MemoryError(
-            f"The probe holds {sums} sums of gradients, and has no room for a further one of "
-            f"{describe_bytes(needed)}. Watch fewer parameters with parameters=, or do without "
-            "class_pairs, which needs a sum for every class."
-        )
+    needs = Counter[torch.device]()
+    for tensor in cell:
+        if tensor is not None and not tensor.is_sparse:
+            needs[tensor.device] += 4 * tensor.numel()
+    for device, needed in needs.items():
+        if (free := available_bytes(device)) is not None and free < needed:
+            raise MemoryError(
+                f"The probe holds {sums} sums of gradients, and has no room for a further one of "
+                f"{describe_bytes(needed)}. Watch fewer parameters with parameters=, or do without "
+                "class_pairs, which needs a sum for every class."
+            )

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from floodingx_ext._utils import ddp_without_collectives
+from floodingx_ext._utils import ddp_without_collectives, replaced, require
 
 _ROWS_WORTH_SPARSE = 2048
 
@@ -27,6 +27,7 @@ def borrowed(batches: Iterable[Any]) -> Iterator[Any]:
         return (send_to_device(batch, device) for batch in borrowed(batches.base_dataloader))
     if isinstance(batches, DataLoader):
         batches = _with_own_randomness(batches)
+        require(batches, "_iterator", "persistent_workers")
         vars(batches).update(_iterator=None, persistent_workers=False)
     return iter(batches)
 
@@ -45,7 +46,7 @@ def _with_own_randomness(owner: Any) -> Any:
 @contextlib.contextmanager
 def random_state_kept(model: torch.nn.Module) -> Iterator[None]:
     """Put back the generators of torch, Python and NumPy, from which data loaders draw."""
-    devices = {p.device for p in model.parameters() if p.device.type != "cpu"}
+    devices = {p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")}
     device_type = next((device.type for device in devices), "cuda")
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(list(devices), device_type=device_type))
@@ -61,8 +62,7 @@ def ready_to_probe(model: torch.nn.Module, watched: Iterable[Tensor]) -> Iterato
     with contextlib.ExitStack() as stack:
 
         def set_for_now(owner: object, name: str, value: object) -> None:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
+            stack.enter_context(replaced(owner, **{name: value}))
 
         for context in (random_state_kept(model), ddp_without_collectives(), _in_eval_mode(model)):
             stack.enter_context(context)
@@ -101,7 +101,7 @@ def _is_large_table(module: torch.nn.Module) -> bool:
         isinstance(module, torch.nn.Embedding)
         and module.num_embeddings >= _ROWS_WORTH_SPARSE
         and module.weight.device.type in ("cpu", "cuda")
-        and not (module.scale_grad_by_freq or module.weight._backward_hooks)
+        and not (module.scale_grad_by_freq or getattr(module.weight, "_backward_hooks", True))
     )
 
 

@@ -2,12 +2,21 @@
 
 from floodingx_ext._utils.arguments import check_loss, check_model, checked_count, checked_level
 from floodingx_ext._utils.compiler import uncompiled
+from floodingx_ext._utils.devices import (
+    float64_device,
+    is_out_of_memory,
+    read_numbers,
+    to_device,
+    to_host,
+)
 from floodingx_ext._utils.extras import install_advice
 from floodingx_ext._utils.memory import available_bytes, describe_bytes
 from floodingx_ext._utils.names import chosen_names, matching
+from floodingx_ext._utils.private_names import private, replaced, require
 from floodingx_ext._utils.processes import (
     Group,
     ddp_without_collectives,
+    mean_over_ranks,
     resolve_group,
     sum_for_model,
     sum_numbers,

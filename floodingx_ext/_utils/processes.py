@@ -9,6 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from floodingx_ext._utils.devices import float64_device
+from floodingx_ext._utils.private_names import require
+
 # None: the model's DDP group, or else all processes. False: this process alone.
 Group: TypeAlias = "dist.ProcessGroup | Literal[False] | None"
 
@@ -44,6 +47,7 @@ def ddp_without_collectives() -> Iterator[dict[DistributedDataParallel, Any]]:
                     "DDP with static_graph=True cannot give gradients per class. "
                     "Let the loss function call the unwrapped model, ddp.module."
                 )
+            require(module, "require_backward_grad_sync", "require_forward_param_sync")
             flags = module.require_backward_grad_sync, module.require_forward_param_sync
             saved.setdefault(module, flags)
             module.require_backward_grad_sync = module.require_forward_param_sync = False
@@ -78,9 +82,18 @@ def sum_over_ranks(tensors: Sequence[Tensor], group: "dist.ProcessGroup") -> Non
 def sum_numbers(
     numbers: Sequence[float], group: "dist.ProcessGroup", device: torch.device
 ) -> list[float]:
-    totals = torch.tensor(numbers, dtype=torch.float64, device=device)
+    totals = torch.tensor(numbers, dtype=torch.float64, device=float64_device(device))
     dist.all_reduce(totals, group=group)
     return totals.tolist()
+
+
+def mean_over_ranks(number: Tensor, group: Group, model: torch.nn.Module) -> Tensor:
+    """Average ``number`` over the processes that train ``model``, without reading it."""
+    if (resolved := resolve_group(group, model)) is None:
+        return number
+    total = number.to(float64_device(next(model.parameters()).device)).to(torch.float64, copy=True)
+    dist.all_reduce(total, group=resolved)
+    return total / dist.get_world_size(resolved)
 
 
 def sum_for_model(numbers: Sequence[float], group: Group, model: torch.nn.Module) -> list[float]:

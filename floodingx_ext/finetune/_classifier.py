@@ -17,11 +17,13 @@ from floodingx_ext._runs import (
     quiet_transformers,
     token_limit,
 )
+from floodingx_ext._utils import to_device
 from floodingx_ext.data import Examples, label_key
 from floodingx_ext.finetune._settings import Settings
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _ROWS_PER_TOKENIZER_CALL = 1000
+_BERTS = ("bert", "roberta", "xlm-roberta")
 
 
 class Classifier:
@@ -35,11 +37,13 @@ class Classifier:
         texts = [examples.texts[row] for row in rows]
         labels = [self.model.config.label2id[examples.labels[row]] for row in rows]
         inputs = model_inputs(self.model, self.tokenizer, texts, self.max_length)
-        return {**inputs, "labels": torch.tensor(labels, device=self.device)}
+        return {**inputs, "labels": to_device(torch.tensor(labels), self.device)}
 
     def forward(self, batch: Batch, perturbation: Tensor | None = None, **options: bool) -> Any:
         """Run the model, with ``perturbation`` added to the word embeddings."""
         inputs = {name: value for name, value in batch.items() if name != "labels"}
+        if self.device.type != "cpu":
+            inputs["attention_mask"] = ready_mask(self.model.config, inputs["attention_mask"])
         is_mixed = self._dtype != torch.float32
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.autocast(self.device.type, self._dtype, enabled=is_mixed))
@@ -62,9 +66,9 @@ class Classifier:
         pending = [perturbation]
 
         def add(_: object, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-            if pending and torch.equal(inputs[0], token_ids):
+            if pending and _are_equal(inputs[0], token_ids):
                 return output + pending.pop()
-            if pending and torch.equal(inputs[0], token_ids.T):  # XLNet puts the batch second
+            if pending and _are_equal(inputs[0], token_ids.T):  # XLNet puts the batch second
                 return output + pending.pop().transpose(0, 1)
             return output
 
@@ -107,6 +111,29 @@ class Classifier:
         """Estimate the share of rows that are cut short, from about 500 of them."""
         lengths = self.lengths(examples.texts[:: len(examples) // 500 + 1], self.max_length + 1)
         return sum(length > self.max_length for length in lengths) / len(lengths)
+
+
+def ready_mask(config: Any, mask: Tensor) -> Tensor:
+    """Return the padding mask in the form that attention takes, where that form is known.
+
+    Given a plain mask, transformers waits for the device in every pass, to see if any is padded.
+    """
+    import transformers
+
+    attention = getattr(config, "_attn_implementation", None)
+    if attention != "sdpa" or getattr(config, "is_decoder", False):
+        return mask
+    if transformers.__version__.startswith("4."):
+        return mask[:, None] if config.model_type in _BERTS else mask
+    if config.model_type in (*_BERTS, "albert", "distilbert", "electra"):
+        return mask.bool()[:, None, None].expand(-1, -1, mask.shape[1], -1)
+    return mask
+
+
+def _are_equal(ids: Tensor, others: Tensor) -> bool:
+    """Comparing the values waits for the device, and a view of the same memory needs none."""
+    places = [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in (ids, others)]
+    return places[0] == places[1] or torch.equal(ids, others)
 
 
 def load_classifier(settings: Settings, classes: list[str], device: torch.device) -> Classifier:

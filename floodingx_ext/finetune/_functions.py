@@ -8,9 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from floodingx_ext._runs import Team, join_team
+from floodingx_ext._runs import Team, cpu_as_default_device, join_team
 from floodingx_ext._training import LevelResult, probe_accordance
 from floodingx_ext.data import DataSource, Splits, load_splits
 from floodingx_ext.finetune._level import choose_level, readings_in, reversed_steps
@@ -57,6 +55,7 @@ def find_level(data: Any = None, *, validation: Any = None, **options: Any) -> T
     return _carry_out(data, validation, given | {"method": SEARCH})
 
 
+@cpu_as_default_device()
 def _carry_out(data: Any, validation: Any, given: dict[str, Any]) -> TrainResult:
     settings = make_settings(**fields_in(given, Settings))
     splits = load_splits(DataSource.of(data, validation, given))
@@ -88,7 +87,7 @@ def _draw_last_probe(
     try:
         loss_fn = functools.partial(probe_loss, job)
         probe = probe_accordance(model, loss_fn, batches, class_pairs=class_pairs, groups="layers")
-    except (ValueError, MemoryError, torch.OutOfMemoryError) as error:  # the level stands anyway
+    except (ValueError, MemoryError, RuntimeError) as error:  # the level stands anyway
         print(f"{PROBE_PLOT} could not be drawn: {error}", file=sys.stderr)
     else:
         probe.plot(output / PROBE_PLOT, class_names=model.config.id2label)

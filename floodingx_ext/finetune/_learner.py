@@ -1,10 +1,12 @@
 """One optimizer step of any method, and the state that it changes."""
 
 import math
+import operator
 from typing import Any
 
 import torch
 
+from floodingx_ext._utils import read_numbers
 from floodingx_ext.finetune._job import Job
 from floodingx_ext.finetune._methods.plain import Event, Method
 
@@ -21,7 +23,11 @@ class Learner:
             {"params": [p for p in self._parameters if p.ndim <= 1], "weight_decay": 0.0},
         ]
         decay = job.settings.weight_decay
-        self._optimizer = torch.optim.AdamW(groups, weight_decay=decay, eps=1e-8, fused=True)
+        # Fused AdamW on MPS applies a step that overflowed: pytorch/pytorch#186360.
+        self._is_fused = not (job.team.device.type == "mps" and job.classifier.scaler.is_enabled())
+        self._optimizer = torch.optim.AdamW(
+            groups, weight_decay=decay, eps=1e-8, fused=self._is_fused
+        )
         self.steps_done = 0
         self._losses: list[float] = []
 
@@ -54,13 +60,13 @@ class Learner:
     def _backward(self, rows: list[int]) -> float:
         job = self.job
         torch.manual_seed(job.schedule.seed("step", self.steps_done, job.team.rank))
-        own, loss = job.team.share(rows), 0.0
+        own, weights, losses = job.team.share(rows), [], []
         for start in range(0, len(own), job.rows_per_pass):
             part = own[start : start + job.rows_per_pass]
-            weight = len(part) / len(rows)
+            weights.append(len(part) / len(rows))
             batch = job.classifier.encode(job.splits.train, part)
-            loss += weight * self.method.backward(batch, weight).item()
-        return job.team.total(loss)[0]
+            losses.append(self.method.backward(batch, weights[-1]))
+        return job.team.total(sum(map(operator.mul, weights, read_numbers(losses))))[0]
 
     def metrics(self) -> dict[str, float]:
         """Return means over the steps since the last call."""
@@ -85,5 +91,7 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps_done, self._losses = state["steps_done"], state["losses"]
+        for group in state["optimizer"]["param_groups"]:  # it may come from another device
+            group["fused"] = self._is_fused
         for name, part in self._parts().items():
             part.load_state_dict(state[name])

@@ -14,6 +14,7 @@ import torch
 
 from floodingx_ext._runs import Progress, Team
 from floodingx_ext._training import draw_search
+from floodingx_ext._utils import is_out_of_memory
 from floodingx_ext.data import Splits
 from floodingx_ext.finetune._classifier import load_classifier
 from floodingx_ext.finetune._job import Job
@@ -52,7 +53,7 @@ def run_training(
 ) -> dict[str, Any]:
     """Start the run in ``output``, resume it, or find it finished. Return its result."""
     folder = RunFolder(output, settings, splits, overwrite)
-    with folder.locked() if team.is_rank_zero else contextlib.nullcontext():
+    with folder.locked() if team.is_rank_zero else contextlib.nullcontext(), _memory_advice(team):
         if (result := team.from_rank_zero(folder.finished_result)) is not None:
             return {**result, "was_finished": True}
         # Before the folder changes: a mistyped model must not cost the run that it was to replace.
@@ -60,12 +61,19 @@ def run_training(
         checkpoint = team.from_rank_zero(folder.begin)
         if isinstance(learner.method, SecondRun):
             learner.method.adopt(*_first_run(learner.job, output, checkpoint_every))
-        try:
-            return _Loop(learner, folder, checkpoint, checkpoint_every).run()
-        except torch.OutOfMemoryError as error:
-            raise ValueError(
-                f"{team.device} ran out of memory. Set --micro-batch-size, or lower --max-length."
-            ) from error
+        return _Loop(learner, folder, checkpoint, checkpoint_every).run()
+
+
+@contextlib.contextmanager
+def _memory_advice(team: Team) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ValueError(
+            f"{team.device} ran out of memory. Set --micro-batch-size, or lower --max-length."
+        ) from error
 
 
 def _first_run(

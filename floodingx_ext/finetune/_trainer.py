@@ -23,9 +23,13 @@ from floodingx_ext._training import (
     probe_interval,
     read_denominator,
 )
-from floodingx_ext._utils import sum_for_model
+from floodingx_ext._utils import replaced, require, sum_for_model
 
 _STATE_KEY = "floodingx_ext"
+_RELIED_ON = (
+    *("model_accepts_loss_kwargs", "_get_num_items_in_batch", "_prepare_inputs"),
+    *("_train_batch_size", "_remove_unused_columns", "_get_collator_with_removed_columns"),
+)
 
 
 @dataclasses.dataclass
@@ -39,16 +43,18 @@ class _Step:
     unit: float = 0.0  # the first one's weight, which keeps float16 gradients at their usual size
 
 
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    before = dict(vars(owner))
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        if name in before:
-            vars(owner)[name] = before[name]
+def _shared_among_replicas(model: Any) -> contextlib.AbstractContextManager[object]:
+    """DataParallel's losses are averaged, so each replica must divide by its share of the items."""
+
+    def share(_: object, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (items := kwargs.get("num_items_in_batch")) is None:
+            return None
+        replicas = len(model.device_ids)
+        return args, kwargs | {"num_items_in_batch": (items / replicas).expand(replicas, 1)}
+
+    if isinstance(model, torch.nn.DataParallel) and model.device_ids:
+        return model.register_forward_pre_hook(share, with_kwargs=True)
+    return contextlib.nullcontext()
 
 
 class FloodingTrainer(Trainer):  # type: ignore[misc]
@@ -73,6 +79,8 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
     ):
         fixed_level(flood_level, "flood_level")
         super().__init__(*args, **kwargs)
+        require(self, *_RELIED_ON)
+        require(Trainer, "get_batch_samples", "training_step")
         if self.is_deepspeed_enabled:
             raise ValueError(
                 "FloodingTrainer cannot reverse a step under DeepSpeed, which hides .grad."
@@ -104,7 +112,7 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
             loss: Tensor = super().training_step(*args, **kwargs)
             step.losses.append(loss.detach().float())
             return loss
-        with _replaced(self, "compute_loss", functools.partial(self._weighted, self.compute_loss)):
+        with replaced(self, compute_loss=functools.partial(self._weighted, self.compute_loss)):
             loss = super().training_step(*args, **kwargs)
         step.losses.append(loss.detach())
         if len(step.losses) < step.size:
@@ -136,14 +144,15 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
 
     def _own_mean(self, compute_loss: Callable[..., Any], model: Any, inputs: Any) -> Any:
         """Return the loss of these rows as if they were a whole step, and their number of items."""
-        with _replaced(self.args, "average_tokens_across_devices", False):
-            # Trainer counts the labels only for a model that takes the count, but a subclass's
-            # loss may divide by it with any model, and ignored labels must not count.
-            with _replaced(self, "model_accepts_loss_kwargs", True):
+        # Trainer counts the labels only for a model that takes the count, but a subclass's loss may
+        # divide by it with any model. Under DataParallel it would divide the count among the GPUs.
+        with replaced(self.args, average_tokens_across_devices=False):
+            with replaced(self, model_accepts_loss_kwargs=True), replaced(self.args, _n_gpu=1):
                 items = self._get_num_items_in_batch([inputs], self.args.device)
             if items is None:
                 items = torch.tensor(find_batch_size(inputs) or 1, device=self.args.device)
-            return compute_loss(model, inputs, num_items_in_batch=items).mean(), items.sum().item()
+            with _shared_among_replicas(model):
+                return compute_loss(model, inputs, num_items_in_batch=items).mean(), items.item()
 
     def _mean_over_ranks(self, number: float) -> float:
         total, ranks = sum_for_model((number, 1), None, self.model)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from floodingx_ext._runs import choose_device
+from floodingx_ext._runs import choose_device, cpu_as_default_device
 from floodingx_ext.finetune import checked, fields_in
 from floodingx_ext.robustness._as_text import html_block
 from floodingx_ext.robustness._attack_folder import PAGE
@@ -53,6 +53,7 @@ class AttackResult(Mapping[str, dict[str, Any]]):
         return html_block(summary_html(name, found) for name, found in self.items())
 
 
+@cpu_as_default_device()
 def attack(model: Any, data: Any = None, *, tokenizer: Any = None, **options: Any) -> AttackResult:
     """Attack a classifier, or resume the attacks that are in ``output``.
 

@@ -37,10 +37,14 @@ def check_model_source(model: Any, tokenizer: Any) -> None:
 
 def copy_of(model: Any, tokenizer: Any) -> tuple[Any, Any]:
     """The attack changes the mode, the device and the padding, which the user's objects keep."""
+    from accelerate.hooks import remove_hook_from_submodules
     from accelerate.utils import extract_model_from_parallel
 
-    unwrapped = extract_model_from_parallel(model, keep_torch_compile=False)
-    return copy.deepcopy(unwrapped).float(), copy.deepcopy(tokenizer)
+    own = copy.deepcopy(extract_model_from_parallel(model, keep_torch_compile=False))
+    # On the copy, since this strips the autocast that Accelerate wrapped around forward.
+    own = extract_model_from_parallel(own, keep_fp32_wrapper=False)
+    remove_hook_from_submodules(own)  # those of device_map send the inputs to the old devices
+    return own.float(), copy.deepcopy(tokenizer)
 
 
 def load_saved(name: str) -> tuple[Any, Any]:

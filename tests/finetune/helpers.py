@@ -74,10 +74,12 @@ def make_pairs(count):
     return Examples("pairs", texts, labels, range(count), "row", ["a", "b"], "label", [])
 
 
-def job_for(model, method, rows=8, **options):
+def job_for(model, method, rows=8, team=None, **options):
     pairs = make_pairs(rows)
     settings = make_settings(method, **{"model": str(model), "batch_size": 8, **options})
-    return make_job(settings, Splits(pairs, pairs, ["neg", "pos"]), Team(torch.device("cpu")))
+    return make_job(
+        settings, Splits(pairs, pairs, ["neg", "pos"]), team or Team(torch.device("cpu"))
+    )
 
 
 def weights(folder):

@@ -15,6 +15,7 @@ from tests.training.test_processes import launch
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 from floodingx_ext.finetune import FloodingTrainer  # noqa: E402
+from floodingx_ext.finetune._trainer import _shared_among_replicas  # noqa: E402
 
 pytestmark = pytest.mark.slow
 RATE = 0.5
@@ -144,6 +145,38 @@ def test_the_item_count_leaves_out_ignored_labels_whatever_the_model_accepts(tmp
     trainer.train()
     expected = whole_batch_loss(make_bert(), rows).item()
     assert trainer.state.log_history[0]["raw_loss"] == pytest.approx(expected)
+
+
+def test_under_data_parallel_a_subclass_divides_by_all_items(tmp_path):
+    rows = make_rows(8)
+    trainer = make_trainer(tmp_path, 0.1, rows, kind=own_loss_trainer(None), max_steps=1)
+    trainer.args._n_gpu = 2
+    trainer.train()
+    expected = whole_batch_loss(make_bert(), rows).item()
+    assert trainer.state.log_history[0]["raw_loss"] == pytest.approx(expected)
+
+
+def test_each_replica_of_data_parallel_divides_by_its_share_of_the_items():
+    class Replicas(torch.nn.DataParallel):
+        def forward(self, terms, num_items_in_batch):
+            return terms.view(2, -1).sum(1) / num_items_in_batch[:, 0]
+
+    model, terms = Replicas(make_bert()), torch.arange(6.0)
+    model.device_ids = [0, 1]
+    with _shared_among_replicas(model):
+        assert model(terms, num_items_in_batch=torch.tensor(6)).mean() == terms.mean()
+
+
+def test_a_trainer_that_has_renamed_what_we_set_is_refused(tmp_path):
+    trainer = make_trainer(tmp_path, 0.1, make_rows(8), max_steps=1)
+    vars(trainer.args).pop("_n_gpu")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(transformers.TrainingArguments, "_n_gpu", raising=False)
+        with pytest.raises(ImportError, match=r"relies on TrainingArguments\._n_gpu"):
+            trainer._probe_loss(trainer.data_collator(make_rows(2)))
+        patch.delattr(transformers.Trainer, "_get_num_items_in_batch")
+        with pytest.raises(ImportError, match="_get_num_items_in_batch"):
+            make_trainer(tmp_path, 0.1, make_rows(8))
 
 
 def test_a_subclass_gets_the_mean_over_8_8_and_1_rows_and_an_item_count_in_probes(tmp_path):

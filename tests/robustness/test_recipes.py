@@ -44,6 +44,13 @@ def paths(resource_flags, resource_folder, small_model):
     )
 
 
+def test_a_recipe_that_has_renamed_a_part_is_refused(trained, paths, monkeypatch):
+    settings = AttackSettings("wordnet-swap-margin")
+    monkeypatch.delattr(sys.modules[RECIPES["textfooler"].__module__], "UntargetedClassification")
+    with pytest.raises(ImportError, match="UntargetedClassification"):
+        build_attack(settings, Victim(str(trained), CPU), Resources([settings], paths, CPU))
+
+
 @pytest.mark.parametrize("budget", [None, 9])
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_papers_attacks_give_what_stock_textattack_gives(

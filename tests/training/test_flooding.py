@@ -113,6 +113,8 @@ def test_a_failed_probe_and_a_nan_loss_do_not_end_the_run():
         (lambda: auto_flooding(batches=iter([]), probe_every=5), TypeError, "is an iterator"),
         (lambda: auto_flooding(batches=[make_batch([0])] * 9), ValueError, "Shuffle the rows"),
         (lambda: auto_flooding(batches=DataLoader(Stream())), ValueError, "no length"),
+        (lambda: auto_flooding(loss_fn=lambda batch: batch["x"]), TypeError, "tuple indices"),
+        (lambda: auto_flooding(loss_fn=lambda batch: batch[0].sum()), ValueError, "not depend"),
         (lambda: auto_flooding(probe_every=0), ValueError, "probe_every must be at least 1"),
         (lambda: Flooding(make_model(), 0.1).reverse_gradients(0.5), ValueError, "after backward"),
     ],

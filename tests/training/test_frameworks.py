@@ -37,10 +37,12 @@ def rows(count):
     return make_batch([0, 1, 2, 0] * (count // 4))
 
 
-def fit(folder, callback, count, resume=None, **options):
+def fit(folder, callback, count, resume=None, others=(), **options):
     options = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu", **options}
     quiet = {"enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(default_root_dir=folder, callbacks=[callback], **quiet, **options)
+    trainer = lightning.Trainer(
+        default_root_dir=folder, callbacks=[callback, *others], **quiet, **options
+    )
     module = Module()
     trainer.fit(module, DataLoader(TensorDataset(*rows(count)), 4), ckpt_path=resume)
     return trainer, module.model
@@ -81,6 +83,14 @@ def test_lightning_probes_the_model_and_logs_to_tensorboard(tmp_path):
     assert history[0].accordance == pytest.approx(probe.accordance, abs=1e-6)
     assert len(history) == 4
     assert scalars(logger.log_dir, "accordance") == pytest.approx([r.accordance for r in history])
+
+
+def test_lightning_probes_four_times_an_epoch_under_scheduled_accumulation(tmp_path):
+    scheduler, callback = lightning.pytorch.callbacks.GradientAccumulationScheduler({0: 8}), auto()
+    fit(tmp_path, callback, 256, others=[scheduler], max_epochs=2)
+    assert [reading.step for reading in callback.flooding.search.result().history] == [
+        *range(2, 17, 2)
+    ]
 
 
 @pytest.mark.parametrize("epochs", [1, 2])

@@ -48,14 +48,19 @@ class Ascent(Method):
         """Return the gradient for ``delta`` alone, leaving ``.grad`` as it is."""
         scaler = self.classifier.scaler
         (gradient,) = torch.autograd.grad(scaler.scale(loss), delta, retain_graph=keep_graph)
-        return gradient / scaler.get_scale()
+        return gradient / self._loss_scale()
 
     def accumulate(self, loss: Tensor, weight: float, delta: Tensor) -> Tensor:
         """Add this pass's share to ``.grad``, and return the loss's gradient for ``delta``."""
         scaler, share = self.classifier.scaler, weight / self.settings.adv_steps
         scaler.scale(loss * share).backward()
         assert delta.grad is not None
-        return delta.grad / (scaler.get_scale() * share)
+        return delta.grad / (self._loss_scale() * share)
+
+    def _loss_scale(self) -> Tensor | float:
+        """Not ``get_scale``, which waits for the device."""
+        scaler, device = self.classifier.scaler, self.classifier.device
+        return scaler.scale(torch.ones((), device=device)) if scaler.is_enabled() else 1.0
 
 
 class PGD(Ascent):

@@ -5,6 +5,7 @@ import functools
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from floodingx_ext._runs import Batch
@@ -105,7 +106,7 @@ class Search(Method):
         )
 
     def finish_step(self, step: int, loss: float) -> list[Event]:
-        if (reading := self.prober.observe(step, loss)) is None:
+        if (reading := self.prober.observe(step, torch.tensor(loss, dtype=torch.float64))) is None:
             return []
         scores = self.job.validate()
         if math.isfinite(scores["validation_loss"]):

@@ -17,8 +17,12 @@ _CRITIC_WIDTH = 300
 class InfoBERT(FreeLB):
     def __init__(self, job: Job):
         super().__init__(job)
-        with torch.no_grad():  # configurations have no one name for these widths
-            _, tokens, summary = self._features(self.classifier.encode(job.splits.train, [0]), None)
+        # Configurations have no one name for these widths. Gradients stay on, since attention on
+        # MPS refuses dropout without them.
+        batch = self.classifier.encode(job.splits.train, [0])
+        first_token = batch["input_ids"][0, 0].item()
+        self._starts_with_cls = first_token == self.classifier.tokenizer.cls_token_id
+        _, tokens, summary = self._features(batch, None)
         self.critic = Critic(tokens.shape[-1], summary.shape[-1]).to(self.classifier.device)
 
     def parameters(self) -> list[Tensor]:
@@ -43,8 +47,7 @@ class InfoBERT(FreeLB):
         output = self.classifier.forward(batch, delta, output_hidden_states=True)
         first = (output.get("hidden_states") or output["encoder_hidden_states"])[0]
         last = (output.get("hidden_states") or output["decoder_hidden_states"])[-1]
-        is_first_cls = batch["input_ids"][0, 0].item() == self.classifier.tokenizer.cls_token_id
-        if is_first_cls and "hidden_states" in output:
+        if self._starts_with_cls and "hidden_states" in output:
             summary = last[:, 0]
         else:  # a decoder has seen the whole text only at its last token
             summary = last[torch.arange(len(last)), batch["attention_mask"].cumsum(1).argmax(1)]

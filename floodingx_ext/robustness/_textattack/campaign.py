@@ -17,7 +17,7 @@ from floodingx_ext.robustness._attack_folder import AttackFolder
 from floodingx_ext.robustness._attacks import AttackSettings
 from floodingx_ext.robustness._metrics import summarise
 from floodingx_ext.robustness._targets import BOTH, Targets
-from floodingx_ext.robustness._textattack.library import textattack
+from floodingx_ext.robustness._textattack.library import on_the_cpu, textattack
 from floodingx_ext.robustness._textattack.recipes import build_attack
 from floodingx_ext.robustness._textattack.resources import Resources
 from floodingx_ext.robustness._victim import Victim, output_indices
@@ -124,7 +124,8 @@ def attack_text(attack: Any, texts: tuple[str, ...], label: int, seed: int) -> A
     attack.clear_cache()  # or the scores of a text would outlive the other half of its pair
     random.seed(" ".join([str(seed), *texts]))
     numpy.random.seed(random.getrandbits(32))
-    return attack.attack(OrderedDict(zip(("text", "text_pair"), texts, strict=False)), label)
+    with on_the_cpu():
+        return attack.attack(OrderedDict(zip(("text", "text_pair"), texts, strict=False)), label)
 
 
 def _check_texts(examples: Examples, rows: list[int], column: int | None) -> None:

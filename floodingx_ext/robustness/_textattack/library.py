@@ -1,5 +1,6 @@
 """Imports TextAttack without its downloads. The package's other modules take it from here."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -8,6 +9,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+import torch
+
+from floodingx_ext._utils import replaced
 
 
 def _import_textattack() -> Any:
@@ -33,11 +38,12 @@ def _import_textattack() -> Any:
 
 textattack = _import_textattack()
 
+
+def on_the_cpu() -> contextlib.AbstractContextManager[None]:
+    """TextAttack's own tensors are tiny, and some are float64. Our models choose their device."""
+    return replaced(textattack.shared.utils, device=torch.device("cpu"))
+
+
 # For every candidate, TextAttack splits each word of the text again, twice.
 _words = functools.lru_cache(2**16)(textattack.shared.utils.words_from_text)
 textattack.shared.attacked_text.words_from_text = lambda text: list(_words(text))
-
-
-def use_device(device: object) -> None:
-    """Do what ``TA_DEVICE`` does, which TextAttack reads only at its import."""
-    textattack.shared.utils.device = textattack.shared.utils.misc.device = device

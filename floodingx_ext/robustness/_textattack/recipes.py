@@ -6,8 +6,8 @@ So the thresholds, the search and the order of constraints are TextAttack's and 
 import functools
 import sys
 from typing import Any
-from unittest import mock
 
+from floodingx_ext._utils import replaced, require
 from floodingx_ext.robustness._attacks import ATTACKS, AttackSettings
 from floodingx_ext.robustness._textattack import parts
 from floodingx_ext.robustness._textattack.library import textattack
@@ -17,6 +17,12 @@ RECIPES = {
     "textfooler": textattack.attack_recipes.TextFoolerJin2019,
     "bert-attack": textattack.attack_recipes.BERTAttackLi2020,
     "textbugger": textattack.attack_recipes.TextBuggerLi2018,
+}
+_IN_ALL = ("UniversalSentenceEncoder", "StopwordModification", "UntargetedClassification")
+_PARTS_OF = {
+    "textfooler": (*_IN_ALL, "WordSwapEmbedding", "WordEmbeddingDistance", "PartOfSpeech"),
+    "bert-attack": (*_IN_ALL, "WordSwapMaskedLM"),
+    "textbugger": (*_IN_ALL, "WordSwapEmbedding", "WordSwapHomoglyphSwap"),
 }
 _Stopwords = textattack.constraints.pre_transformation.StopwordModification
 
@@ -87,5 +93,9 @@ def _substitute_parts(resources: Resources) -> dict[str, Any]:
 
 def _build(recipe_name: str, victim: Any, classes: dict[str, Any]) -> Any:
     recipe = RECIPES[recipe_name]
-    with mock.patch.dict(vars(sys.modules[recipe.__module__]), classes):
+    module = sys.modules[recipe.__module__]
+    require(module, *_PARTS_OF[recipe_name])  # or the recipe would silently use its stock part
+    with replaced(
+        module, **{name: part for name, part in classes.items() if hasattr(module, name)}
+    ):
         return recipe.build(victim)

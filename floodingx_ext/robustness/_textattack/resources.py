@@ -13,7 +13,7 @@ from floodingx_ext._runs import quiet_transformers
 from floodingx_ext._utils import install_advice
 from floodingx_ext.robustness._attacks import ATTACKS, SUBSTITUTES, AttackSettings, ResourcePaths
 from floodingx_ext.robustness._textattack import encoders
-from floodingx_ext.robustness._textattack.library import textattack, use_device
+from floodingx_ext.robustness._textattack.library import textattack
 from floodingx_ext.robustness._textattack.wordnet import WordNet
 
 _USE_ADDRESS = "https://tfhub.dev/google/universal-sentence-encoder"
@@ -58,7 +58,6 @@ class Resources:
         self, attacks: Iterable[AttackSettings], paths: ResourcePaths, device: torch.device
     ):
         quiet_transformers()
-        use_device(device)
         self.paths, self._device = paths, device
         if paths.nltk_data is not None:
             nltk.data.path.insert(0, str(paths.nltk_data.resolve()))

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from floodingx_ext._runs import flag
+from floodingx_ext._runs import cpu_as_default_device, flag
 from floodingx_ext.finetune import (
     METHOD_DEFAULTS,
     SAMPLING,
@@ -57,6 +57,7 @@ _EQUAL_SETTINGS = Preset(
 Lineup = dict[str, list[Entry]]  # by the name of a model or method, with an entry for each seed
 
 
+@cpu_as_default_device()
 def compare(
     data: Any = None,
     *,

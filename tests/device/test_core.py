@@ -1,0 +1,172 @@
+"""The functions, the tracker, the probe and ``Flooding``, against the CPU and the definition."""
+
+import copy
+import io
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from floodingx_ext import (
+    AccordanceTracker,
+    Flooding,
+    accordance,
+    class_gradients,
+    cosine_matrix,
+    flood,
+    gram,
+    probe_accordance,
+)
+from floodingx_ext._accordance import parts
+from tests import reference, standin
+from tests.device.helpers import only_mps, readme_blocks, waits_of
+from tests.finetune.test_trainer import make_bert
+from tests.models import loss_of, make_batch, make_model, rows_loss
+from tests.training.test_probe import LABELS, stored_accordance
+
+pytestmark = pytest.mark.filterwarnings("ignore:floodingx_ext uses plain torch")
+
+
+def on(device, tensors):
+    return [None if tensor is None else tensor.to(device) for tensor in tensors]
+
+
+def bert_loader():
+    ids = torch.randint(20, (64, 5))
+    return DataLoader([{"input_ids": row, "labels": i % 2} for i, row in enumerate(ids)], 8)
+
+
+@pytest.mark.parametrize("number", range(len(readme_blocks("python"))))
+def test_every_python_block_of_the_readme_runs(device, capsys, number):
+    block, (x, y) = readme_blocks("python")[number], on(device, make_batch([0, 1, 0, 1]))
+    model = (make_bert() if "**batch" in block else make_model()).to(device)
+    names = {"torch": torch, "model": model, "params": list(model.parameters()), "x": x, "y": y}
+    names |= {"criterion": nn.CrossEntropyLoss(), "loader": bert_loader(), "device": device}
+    names |= {"epochs": 2, "optimizer": torch.optim.AdamW(model.parameters())}
+    exec(block, names)
+    assert capsys.readouterr().out
+    if '"auto"' in block:
+        assert len(names["flooding"].search.result().history) == 8
+
+
+@pytest.mark.parametrize("is_spread", [False, True])
+@pytest.mark.parametrize("copied_bytes", [64, 1 << 20])
+def test_the_functions_follow_the_definition(device, monkeypatch, is_spread, copied_bytes):
+    monkeypatch.setattr(parts, "_BYTES_PER_COPY", copied_bytes)
+    grads, labels = reference.random_grads(4, [(3, 5), (7,), (2, 2), (9,)]), [0, 1, 1, 2]
+    grads[1][1] = grads[2][3] = None
+    places = [device, "cpu", device, device] if is_spread else [device] * 4
+    moved = [[on(p, [t])[0] for p, t in zip(places, row, strict=True)] for row in grads]
+    flat = reference.flatten(grads)
+    reference.assert_near(gram(moved), flat @ flat.T, 1e-5)
+    reference.assert_near(gram(moved, per_parameter=True), gram(grads, per_parameter=True), 1e-5)
+    reference.assert_near(cosine_matrix(moved), reference.cosines(flat))
+    for batches in (None, [0, 0, 1, 1]):
+        value = accordance(moved, labels, batches=batches)
+        reference.assert_near(value, reference.accordance(flat, labels, batches))
+        assert value.device == device
+
+
+def test_one_parameter_on_two_devices_is_refused(device):
+    with pytest.raises(ValueError, match=r"grads\[1\] is on cpu, but grads\[0\] is on"):
+        gram([torch.ones(2, device=device), torch.ones(2)])
+    with pytest.raises(ValueError, match="keeps its sums on one device"):
+        AccordanceTracker().update([[torch.ones(2, device=device), torch.ones(2)]], [0])
+
+
+@only_mps
+def test_gram_copies_each_gradient_once(device):
+    grads = [on(device, row) for row in reference.random_grads(2, [(100,)] * 30)]
+    before = standin.bytes_to_host()
+    assert waits_of(lambda: gram(grads)) == 2
+    assert standin.bytes_to_host() - before == 2 * 3000 * 4
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_tracker_resumes_on_the_other_device(device, order):
+    grads, tracker = reference.random_grads(8, [(3, 5), (7,)]), AccordanceTracker()
+    for start, place in zip((0, 4), [device, torch.device("cpu")][::order], strict=True):
+        torch.save(tracker.state_dict(), file := io.BytesIO())
+        tracker = AccordanceTracker()
+        tracker.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+        for first in (start, start + 2):
+            tracker.update([on(place, row) for row in grads[first : first + 2]], [0, 1])
+    expected = reference.accordance(reference.flatten(grads), [0, 1] * 4, [0, 0, 1, 1, 2, 2, 3, 3])
+    reference.assert_near(tracker.compute(), expected)
+    assert tracker.compute().device == place
+
+
+def test_class_gradients_give_the_plain_flooded_step(device):
+    model, plain, batch = make_model().to(device), make_model(), make_batch([0, 1, 2, 0])
+    moved = on(device, batch)
+    class_gradients(rows_loss(model, moved), model, moved[1]).backward(5.0)
+    flood(loss_of(plain)(batch), 5.0).backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.cpu(), theirs.grad)
+
+
+class Spread(nn.Sequential):
+    def forward(self, x):
+        return self[3](self[1](self[0](x)).to(self[3].weight.device)).to(x.device)
+
+
+@pytest.mark.parametrize("layout", ["whole", "spread", "saturated"])
+def test_a_probe_moves_the_batches_to_the_model(device, layout):
+    model, batches = make_model(), list(map(make_batch, LABELS))
+    if layout == "saturated":  # the lengths of some gradients are then below 1e-18
+        model[3].bias.data = torch.tensor([25.0, -25, -25])
+    expected, moved = stored_accordance(model, batches), Spread(*copy.deepcopy(model)).to(device)
+    if layout == "spread":
+        moved[3].to("cuda:1" if device.type == "cuda" else "cpu")
+    probe = probe_accordance(moved, loss_of(moved), batches, groups="layers")
+    on_cpu = probe_accordance(model, loss_of(model), batches, groups="layers")
+    assert probe.accordance == pytest.approx(expected, abs=1e-5)
+    assert probe.standard_error == pytest.approx(on_cpu.standard_error, abs=1e-5)
+    assert probe.groups == pytest.approx(on_cpu.groups, abs=1e-5)
+
+
+def test_a_loss_fn_that_moves_its_own_inputs_gets_them_as_they_came(device):
+    model, batches = make_model(), list(map(make_batch, LABELS))
+    expected = stored_accordance(model, batches)
+
+    def loss_fn(batch):
+        return loss_of(model)(on(device, (torch.from_numpy(batch[0].numpy()), batch[1])))
+
+    assert probe_accordance(model.to(device), loss_fn, batches).accordance == pytest.approx(
+        expected
+    )
+
+
+@only_mps
+def test_a_probe_waits_three_times_at_most_for_a_class_of_a_batch(device):
+    model = make_bert().to(device)
+
+    def loss_fn(batch):  # given a mask, transformers waits once itself
+        return model(**batch, attention_mask=torch.ones_like(batch["input_ids"])).loss
+
+    assert 0 < waits_of(lambda: probe_accordance(model, loss_fn, bert_loader())) <= 3 * 2 * 8
+
+
+@pytest.mark.parametrize("level", [1.0, "auto"])
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_step_never_waits_and_its_metrics_wait_once(device, level, is_fused):
+    model, batch = make_model().to(device), on(device, make_batch([0, 1, 2]))
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.1, fused=is_fused), []
+    flooding = Flooding(model, level, loss_fn=loss_of(model), batches=[batch] * 2, probe_every=99)
+
+    def step():
+        optimizer.zero_grad()
+        losses.append(loss_of(model)(batch))
+        flooding(losses[-1]).backward()
+        optimizer.step()
+
+    waits = [waits_of(step) for _ in range(12)]
+    assert sum(waits[4 * is_fused :]) == 0  # the first calls check that the weights have changed
+    metrics = {}
+    assert waits_of(lambda: metrics.update(flooding.metrics())) == 1
+    values = [loss.item() for loss in losses]
+    assert metrics["raw_loss"] == pytest.approx(sum(values) / 12)
+    assert metrics["reversed_share"] == (level == 1) * sum(v < 1 for v in values) / 12
+    assert level == "auto" or any(a < b for a, b in itertools.pairwise(values))
