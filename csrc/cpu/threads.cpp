@@ -3,6 +3,9 @@
 #ifndef _WIN32
 #include <pthread.h>
 #endif
+#ifdef FLOODINGX_IS_X86
+#include <xmmintrin.h>
+#endif
 
 #include <atomic>
 #include <cfenv>
@@ -29,19 +32,37 @@ struct Queue {
   std::exception_ptr failure{};
 };
 
+// torch.set_flush_denormal reaches only some threads, which would let the bits vary.
+class DefaultArithmetic {
+ public:
+#ifdef FLOODINGX_IS_X86
+  // Not fesetenv, which on Windows may leave denormals flushed.
+  DefaultArithmetic() : saved_(_mm_getcsr()) { _mm_setcsr(_MM_MASK_MASK); }
+  ~DefaultArithmetic() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_;
+#else
+  DefaultArithmetic() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultArithmetic() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+#endif
+};
+
 // Threads draw tasks instead of taking torch's even split: stripes differ in cost.
 void drain(int64_t, int64_t, void* context) noexcept {
   Queue& queue = *static_cast<Queue*>(context);
-  // torch.set_flush_denormal reaches only some threads, which would let the bits vary.
-  std::fenv_t environment;
-  std::fegetenv(&environment);
-  std::fesetenv(FE_DFL_ENV);
+  const DefaultArithmetic arithmetic;
   try {
     for (int64_t index; (index = queue.next++) < queue.count;) queue.task(index);
   } catch (...) {
     if (!queue.failed.exchange(true)) queue.failure = std::current_exception();
   }
-  std::fesetenv(&environment);
 }
 
 }  // namespace
