@@ -36,6 +36,7 @@ add_library(core STATIC
   csrc/plan.cpp
   csrc/cpu/cpu_backend.cpp
   csrc/cpu/dispatch.cpp
+  csrc/cpu/mix.cpp
   csrc/cpu/panels.cpp
   csrc/cpu/products.cpp
   csrc/cpu/sweep.cpp

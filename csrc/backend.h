@@ -25,6 +25,9 @@ class Backend {
   // cell to its class's Operands::sums. The ledger's slots lie on the host.
   virtual void accumulate(const Operands& operands, const Cells& cells, Ledger ledger,
                           Output output) = 0;
+  // Writes Operands::sums. Each value is read from all gradients before it is written, so a lone
+  // sum may be one of them.
+  virtual void combine(const Operands& operands, Mixture mixture) = 0;
 };
 
 // Where a call runs.

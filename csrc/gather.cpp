@@ -63,9 +63,9 @@ struct Span {
 
 class Gatherer {
  public:
-  Gatherer(int64_t count, int64_t parameters, const py::tuple& sums) : sums_(sums) {
-    operands().classes = static_cast<int64_t>(sums.size());
-    operands().sums.resize(sums.size() * parameters);
+  Gatherer(int64_t count, int64_t parameters, const Sums& sums) : sums_(sums) {
+    operands().outputs = static_cast<int64_t>(sums.outputs.size());
+    operands().sums.resize(sums.outputs.size() * parameters);
     operands().segments.reserve(parameters);
     operands().count = count;
     operands().parameters = parameters;
@@ -76,7 +76,7 @@ class Gatherer {
     const std::optional<TensorView> view = accept(entry);
     if (!view || view->ndim == 0 || view->shape[0] != operands().count) return false;
     const TensorView row = first_row_of(*view);
-    if (!is_dense(row) || !add_sums(parameter, row, element_count(row))) return false;
+    if (!is_dense(row) || !add_sums(parameter, row, row.dtype, element_count(row))) return false;
     if (const int64_t length = element_count(row)) {
       const int64_t entry = static_cast<int64_t>(operands().addresses.size());
       const int64_t stride = operands().count > 1 ? view->strides[0] * size_of(view->dtype) : 0;
@@ -111,7 +111,7 @@ class Gatherer {
       }
     }
     if (has_sparse && dense && !is_contiguous(*dense)) return false;
-    if (kind && !add_sums(parameter, dense, kind->second)) return false;
+    if (kind && !add_sums(parameter, dense, kind->first, kind->second)) return false;
     if (spans_.empty()) return true;
     if (has_sparse) {
       cut_at_edges(parameter, kind->first);
@@ -132,20 +132,26 @@ class Gatherer {
     if (!view || (result.example && view->device != result.device)) return std::nullopt;
     result.example = tensor;
     result.device = view->device;
+    result.has_history = result.has_history || has_history(tensor);
     operands().has_float64 |= view->dtype == DType::kFloat64;
     return view;
   }
 
   // Without a dense gradient to match, the sums must be contiguous, as sparse offsets assume.
-  bool add_sums(int32_t parameter, const std::optional<TensorView>& dense, int64_t size) {
-    for (int64_t c = 0; c < operands().classes; ++c) {
-      const auto sum = view_of(PyTuple_GET_ITEM(PyTuple_GET_ITEM(sums_.ptr(), c), parameter));
-      if (!sum || sum->dtype != DType::kFloat32 || sum->device != result.device) return false;
+  bool add_sums(int32_t parameter, const std::optional<TensorView>& dense, DType dtype,
+                int64_t size) {
+    if (sums_.are_tracked) dtype = DType::kFloat32;
+    for (int64_t k = 0; k < operands().outputs; ++k) {
+      const py::handle entry =
+          PyTuple_GET_ITEM(PyTuple_GET_ITEM(sums_.outputs.ptr(), k), parameter);
+      if (entry.is_none() && !sums_.are_tracked) continue;
+      const auto sum = view_of(entry);
+      if (!sum || sum->dtype != dtype || sum->device != result.device) return false;
       if (dense ? !same_layout(*dense, *sum)
                 : !is_contiguous(*sum) || element_count(*sum) != size) {
         return false;
       }
-      operands().sums[parameter * operands().classes + c] = reinterpret_cast<float*>(sum->data);
+      operands().sums[parameter * operands().outputs + k] = sum->data;
     }
     return true;
   }
@@ -202,12 +208,12 @@ class Gatherer {
     }
   }
 
-  const py::tuple& sums_;
+  const Sums& sums_;
   const py::handle sparse_type_ = py::type::handle_of<SparseEntry>();
   std::vector<Span> spans_;
 };
 
-// The number of parameters, if `gradients` is `count` equally long tuples, none of them all None.
+// The number of parameters, if `gradients` is `count` equally long tuples.
 std::optional<int64_t> common_length(const py::tuple& gradients, int64_t count) {
   if (static_cast<int64_t>(gradients.size()) != count) return std::nullopt;
   int64_t length = -1;
@@ -216,10 +222,13 @@ std::optional<int64_t> common_length(const py::tuple& gradients, int64_t count) 
     const auto entries = py::reinterpret_borrow<py::tuple>(gradient);
     if (length >= 0 && static_cast<int64_t>(entries.size()) != length) return std::nullopt;
     length = static_cast<int64_t>(entries.size());
-    const auto is_none = [](py::handle entry) { return entry.is_none(); };
-    if (std::all_of(entries.begin(), entries.end(), is_none)) return std::nullopt;
   }
   return length;
+}
+
+bool is_all_none(py::handle gradient) {
+  const auto entries = py::reinterpret_borrow<py::tuple>(gradient);
+  return std::all_of(entries.begin(), entries.end(), [](py::handle e) { return e.is_none(); });
 }
 
 std::optional<std::pair<int64_t, int64_t>> find_aliased(const Operands& operands) {
@@ -250,13 +259,17 @@ std::optional<std::pair<int64_t, int64_t>> find_aliased(const Operands& operands
 }  // namespace
 
 std::optional<Gathered> gather(const py::tuple& entries, bool stacked, int64_t count,
-                               const py::tuple& sums) {
+                               const Sums& sums) {
   if (count < 1) return std::nullopt;
   const std::optional<int64_t> parameters =
       stacked ? static_cast<int64_t>(entries.size()) : common_length(entries, count);
   if (!parameters || *parameters > INT32_MAX) return std::nullopt;
-
-  if (!sums.empty() && common_length(sums, sums.size()) != parameters) return std::nullopt;
+  if (sums.outputs.empty() || sums.are_tracked) {  // in a weighted sum, nothing is a fair term
+    if (!stacked && std::any_of(entries.begin(), entries.end(), is_all_none)) return std::nullopt;
+  }
+  if (!sums.outputs.empty() && common_length(sums.outputs, sums.outputs.size()) != parameters) {
+    return std::nullopt;
+  }
 
   Gatherer gatherer(count, *parameters, sums);
   for (int32_t parameter = 0; parameter < *parameters; ++parameter) {

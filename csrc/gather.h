@@ -22,12 +22,18 @@ struct Gathered {
   Device device;
   pybind11::handle example;  // one of the tensors, to allocate results beside
   std::optional<std::pair<int64_t, int64_t>> aliased;  // two gradients that are the same memory
+  bool has_history = false;                            // some gradient has a grad_fn
+};
+
+// A tuple of T tensors or None for each output; see Operands::sums.
+struct Sums {
+  pybind11::tuple outputs = pybind11::tuple();
+  bool are_tracked = false;
 };
 
 // `entries` holds T tensors with a leading dimension of `count` when stacked, and else `count`
-// tuples of T entries. An entry is a tensor, None or a SparseEntry. `sums` holds a tuple of T
-// tensors or None for each class to accumulate into, and is empty otherwise.
+// tuples of T entries. An entry is a tensor, None or a SparseEntry.
 std::optional<Gathered> gather(const pybind11::tuple& entries, bool stacked, int64_t count,
-                               const pybind11::tuple& sums);
+                               const Sums& sums);
 
 }  // namespace floodingx

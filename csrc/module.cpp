@@ -1,5 +1,5 @@
 // The binding. Each entry point gathers, allocates through Python, and computes without the GIL.
-// It returns (result, aliased), or None where it declines; see Note [Declining].
+// It returns (result, aliased, has_history), or None where it declines; see Note [Declining].
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -18,7 +18,7 @@ constexpr int64_t kMaxMatrixValues = int64_t{1} << 27;
 class Call {
  public:
   Call(const py::tuple& entries, bool stacked, int64_t count, py::function allocate,
-       const py::tuple& sums = py::tuple())
+       const Sums& sums = {})
       : gathered_(gather(entries, stacked, count, sums)), allocate_(std::move(allocate)) {
     if (!gathered_) return;
     const Device device = gathered_->device;
@@ -31,8 +31,11 @@ class Call {
   const Operands& operands() const { return gathered_->operands; }
   DType cosine_dtype() const { return operands().has_float64 ? DType::kFloat64 : DType::kFloat32; }
 
+  bool is_beside_operands(const TensorView& view) const {
+    return !(view.device != gathered_->device);
+  }
   bool is_flat_beside_operands(const TensorView& view, DType dtype) const {
-    return view.dtype == dtype && !(view.device != gathered_->device) && view.ndim == 1 &&
+    return view.dtype == dtype && is_beside_operands(view) && view.ndim == 1 &&
            view.strides[0] == 1;
   }
 
@@ -40,11 +43,17 @@ class Call {
   template <class Compute>
   py::object run(int64_t size, DType dtype, Compute&& compute) {
     const auto [result, data] = new_tensor(size, dtype);
+    const Output output{data, dtype};
+    return run(result, [&](Backend& backend) { compute(backend, output); });
+  }
+
+  template <class Compute>
+  py::object run(const py::object& result, Compute&& compute) {
     {
       py::gil_scoped_release unlocked;
-      compute(*backend_, Output{data, dtype});
+      compute(*backend_);
     }
-    return py::make_tuple(result, gathered_->aliased);
+    return py::make_tuple(result, gathered_->aliased, gathered_->has_history);
   }
 
  private:
@@ -110,7 +119,7 @@ py::object accumulate(const py::tuple& entries, bool stacked, int64_t count, py:
   for (int64_t index : classes) {
     if (index >= static_cast<int64_t>(sums.size())) throw py::value_error("a class has no sums");
   }
-  Call call(entries, stacked, count, std::move(allocate), sums);
+  Call call(entries, stacked, count, std::move(allocate), {sums, /*are_tracked=*/true});
   if (call.declined()) return py::none();
   const std::optional<TensorView> view = view_of(totals);
   if (!view || !call.is_flat_beside_operands(*view, DType::kFloat64)) return py::none();
@@ -123,6 +132,23 @@ py::object accumulate(const py::tuple& entries, bool stacked, int64_t count, py:
   return call.run(1, DType::kFloat64, [&](Backend& backend, Output output) {
     backend.accumulate(call.operands(), make_cells(classes, {}), ledger, output);
   });
+}
+
+// `weights` is flat float64, on the CPU or beside the gradients.
+py::object combine(const py::tuple& entries, bool stacked, int64_t count, py::function allocate,
+                   const py::object& weights, const py::tuple& sums, bool adds) {
+  Call call(entries, stacked, count, std::move(allocate), {sums});
+  if (call.declined()) return py::none();
+  const std::optional<TensorView> view = view_of(weights);
+  if (!view || view->dtype != DType::kFloat64 || view->ndim != 1 ||
+      view->shape[0] != count * call.operands().outputs ||
+      (view->shape[0] > 1 && view->strides[0] != 1)) {
+    return py::none();
+  }
+  const bool is_on_host = view->device.type == dlpack::kCpu;
+  if (!is_on_host && !call.is_beside_operands(*view)) return py::none();
+  const Mixture mixture{reinterpret_cast<const double*>(view->data), is_on_host, adds};
+  return call.run(weights, [&](Backend& backend) { backend.combine(call.operands(), mixture); });
 }
 
 // Takes addresses from the loaded torch; see floodingx_ext/_accordance/extension.py.
@@ -148,6 +174,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("matrix", matrix);
   module.def("accordance", accordance);
   module.def("accumulate", accumulate);
+  module.def("combine", combine);
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("instruction_set", [] { return cpu::kernels().name; });
   module.def("select_instruction_set", cpu::select_instruction_set);

@@ -64,9 +64,17 @@ struct Operands {
   std::vector<Segment> segments;       // in parameter order
   std::vector<const void*> addresses;  // null: that gradient is zero on that segment
   bool has_float64 = false;
-  // Only to accumulate: the float32 sums by parameter, then class, laid out as the gradients are.
-  int64_t classes = 0;
-  std::vector<float*> sums;
+  // Where weighted sums go: by parameter, then output, laid out as the gradients are. A tracker's
+  // are float32, one for each class. Those of a Mixture have the gradients' dtype, or are null.
+  int64_t outputs = 0;
+  std::vector<void*> sums;
+};
+
+// Sum k is the sum over g of weights[k * G + g] times gradient g.
+struct Mixture {
+  const double* weights;
+  bool is_on_host;  // else beside the gradients
+  bool adds;        // to what the sums hold, instead of replacing it
 };
 
 struct Output {

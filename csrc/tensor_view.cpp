@@ -12,7 +12,7 @@ using StorageQuery = int32_t (*)(const void* tensor, int64_t* out);
 // The handles are never released: they must outlive the interpreter's teardown.
 struct {
   const dlpack::ExchangeApi* exchange = nullptr;
-  py::handle tensor_type, parameter_type, is_neg;
+  py::handle tensor_type, parameter_type, is_neg, grad_fn;
   StorageQuery storage_size = nullptr, storage_offset = nullptr;
 } api;
 
@@ -87,6 +87,7 @@ void connect_tensors(const py::module_& torch, uintptr_t storage_size, uintptr_t
   }
   api.exchange = exchange;
   api.is_neg = py::object(tensor_type.attr("is_neg")).release();
+  api.grad_fn = py::object(tensor_type.attr("grad_fn")).release();
   api.parameter_type = py::object(torch.attr("nn").attr("Parameter")).release();
   api.tensor_type = tensor_type.release();
   const bool direct = storage_size && storage_offset && payload_is_where_expected(torch);
@@ -116,6 +117,15 @@ std::optional<TensorView> view_of(py::handle tensor) {
   const TensorView view{data, raw.ndim, raw.shape, raw.strides, *dtype, device};
   if (!lies_in_storage(tensor, view)) return std::nullopt;
   return view;
+}
+
+// Straight through the descriptor, which saves looking the name up for every tensor.
+bool has_history(py::handle tensor) {
+  const descrgetfunc get = Py_TYPE(api.grad_fn.ptr())->tp_descr_get;
+  const auto node =
+      py::reinterpret_steal<py::object>(get(api.grad_fn.ptr(), tensor.ptr(), nullptr));
+  if (!node) throw py::error_already_set();
+  return !node.is_none();
 }
 
 void* current_stream(Device device) {

@@ -33,6 +33,9 @@ void connect_tensors(const pybind11::module_& torch, uintptr_t storage_size,
 // Empty unless every element is a plain floating-point value in memory that the tensor owns.
 std::optional<TensorView> view_of(pybind11::handle tensor);
 
+// Whether a tensor that has a view also has a grad_fn.
+bool has_history(pybind11::handle tensor);
+
 void* current_stream(Device device);
 
 }  // namespace floodingx

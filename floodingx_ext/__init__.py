@@ -1,6 +1,6 @@
 """Fast, exact gradient accordance and Flooding-X for PyTorch."""
 
-from floodingx_ext._accordance import AccordanceTracker, accordance, cosine_matrix, gram
+from floodingx_ext._accordance import AccordanceTracker, accordance, combine, cosine_matrix, gram
 from floodingx_ext._training import (
     ClassGradients,
     Flooding,
@@ -24,6 +24,7 @@ __all__ = [
     "Reading",
     "accordance",
     "class_gradients",
+    "combine",
     "cosine_matrix",
     "flood",
     "gram",

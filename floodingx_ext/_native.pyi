@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 _Allocate: TypeAlias = Callable[[Tensor, int, bool], Tensor]
-_Answer: TypeAlias = tuple[Tensor, tuple[int, int] | None] | None
+_Answer: TypeAlias = tuple[Tensor, tuple[int, int] | None, bool] | None
 
 CUDA_BUILD: str
 MAX_MATRIX_VALUES: int
@@ -44,6 +44,16 @@ def accumulate(
     sums: tuple[tuple[Tensor | None, ...], ...],
     ledger: Tensor,
     slots: Sequence[int],
+    /,
+) -> _Answer: ...
+def combine(
+    entries: tuple[Any, ...],
+    stacked: bool,
+    count: int,
+    allocate: _Allocate,
+    weights: Tensor,
+    sums: tuple[tuple[Tensor | None, ...], ...],
+    adds: bool,
     /,
 ) -> _Answer: ...
 def instruction_sets() -> list[str]: ...

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "mix.h"
 #include "products.h"
 #include "sweep.h"
 #include "threads.h"
@@ -56,6 +57,8 @@ class CpuBackend final : public Backend {
     store(Mean{output, cells.pairs, ledger}, total);
     if (is_finite(total)) add_cells(operands, cells, products.norms(0));
   }
+
+  void combine(const Operands& operands, Mixture mixture) override { mix(operands, mixture); }
 };
 
 }  // namespace

@@ -275,26 +275,57 @@ __attribute__((noinline)) double add_rows(const Row* rows, const Row* last_row, 
 }
 
 // In float64: the weight of a tiny or huge gradient is beyond float32, and the sum rounds once.
-template <class T, int kRows>
-__attribute__((noinline)) void add_rows_to(const Row* rows, int64_t length, float* sum) {
-  constexpr int kStep = kCacheLine / sizeof(float);
-  const WeightedRows<T, kRows> weighted(rows);
-  const auto step = [&](const T* const* source, float* target, int64_t at)
-      __attribute__((always_inline)) {
-    FX_UNROLL for (int i = 0; i < kStep; i += kDoubleLanes) {
-      store(target + at + i, weighted.added_to(load_doubles(target + at + i), source, at + i));
+// Sets to[0 ... length) to the weighted sum of the rows' values from `first` on, plus `from`.
+template <class T, class From, class To>
+__attribute__((noinline)) void sum_rows(const Row* rows, int64_t count, int64_t first,
+                                        int64_t length, const From* from, To* to) {
+  constexpr int kParts = 4, kStep = kParts * kDoubleLanes;
+  const auto step = [&](auto values_of, const From* from, To* to) __attribute__((always_inline)) {
+    Doubles sums[kParts] = {};
+    if (from) {
+      prefetch(from, kStreamAhead);
+      FX_UNROLL for (int i = 0; i < kParts; ++i) sums[i] = load_doubles(from + i * kDoubleLanes);
     }
+    for (const Row* row = rows; row < rows + count; ++row) {
+      const T* const values = values_of(static_cast<const T*>(row->data) + first);
+      FX_UNROLL for (int i = 0; i < kParts; ++i) {
+        if (i * kDoubleLanes * sizeof(T) % kCacheLine == 0)
+          prefetch(values + i * kDoubleLanes, kStreamAhead);
+        Doubles x = load_doubles(values + i * kDoubleLanes);
+        if constexpr (std::is_same_v<T, double>) x *= row->scale;
+        sums[i] += x * row->weight;
+      }
+    }
+    FX_UNROLL for (int i = 0; i < kParts; ++i) store(to + i * kDoubleLanes, sums[i]);
   };
-  const int64_t half = length / (2 * kStep) * kStep;  // two halves side by side, as in Tile
-  for (int64_t at = 0; at < half; at += kStep) {
-    step(weighted.inputs, sum, at);
-    step(weighted.inputs, sum, half + at);
+  int64_t at = 0;
+  for (; at + kStep <= length; at += kStep) {
+    step([&](const T* row) { return row + at; }, from ? from + at : nullptr, to + at);
   }
-  for (int64_t at = 2 * half; at < length; at += kStep) {
-    const int64_t end = smaller(at + kStep, length);
-    Tail<float, 1, kStep> target(&sum, at, end);
-    step(Tail<T, kRows, kStep>(weighted.inputs, at, end).rows, target.values[0], 0);
-    __builtin_memcpy(sum + at, target.values[0], (end - at) * sizeof(float));
+  if (at == length) return;
+  T padded[kStep] = {};
+  const auto pad = [&](const T* row) {
+    return static_cast<const T*>(__builtin_memcpy(padded, row + at, (length - at) * sizeof(T)));
+  };
+  To last[kStep];
+  step(pad, from ? Tail<From, 1, kStep>(&from, at, length).rows[0] : nullptr, last);
+  __builtin_memcpy(to + at, last, (length - at) * sizeof(To));
+}
+
+// Memory serves only so many streams at once, so more rows take turns, chunk by chunk.
+template <class T, class Sum>
+void weighted_sum_of(const Block& block, Sum* sum, bool adds) {
+  constexpr int64_t kStreams = 8, kCarried = 2048;
+  const auto& [rows, count, length, dtype] = block;
+  if (count <= kStreams) return sum_rows<T>(rows, count, 0, length, adds ? sum : nullptr, sum);
+  alignas(kCacheLine) double carried[kCarried];
+  for (int64_t first = 0; first < length; first += kCarried) {
+    const int64_t size = smaller(kCarried, length - first);
+    sum_rows<T>(rows, kStreams, first, size, adds ? sum + first : nullptr, carried);
+    int64_t i = kStreams;
+    for (; count - i > kStreams; i += kStreams)
+      sum_rows<T>(rows + i, kStreams, first, size, carried, carried);
+    sum_rows<T>(rows + i, count - i, first, size, carried, sum + first);
   }
 }
 
@@ -343,12 +374,13 @@ double add_cell(const Block& block, int64_t upcoming, const CellSums& sums) {
   return dot;
 }
 
-void add_to(const Block& block, float* sum) {
+void weighted_sum(const Block& block, Target target) {
   with_element_type(block.dtype, [&](auto element) {
-    for (int64_t i = 0; i < block.count; i += 4) {
-      with_constant<4>(block.count - i, [&](auto kRows) {
-        add_rows_to<decltype(element), kRows>(block.rows + i, block.length, sum);
-      });
+    using T = decltype(element);
+    if (target.dtype == DType::kFloat32) {
+      weighted_sum_of<T>(block, static_cast<float*>(target.data), target.adds);
+    } else {
+      weighted_sum_of<T>(block, static_cast<T*>(target.data), target.adds);
     }
   });
 }
@@ -404,6 +436,6 @@ void multiply_panels(const float* rows, const float* columns, int64_t vectors, c
 
 extern const Kernels FLOODINGX_KERNELS{FLOODINGX_ISA, kFloatLanes, kPanelColumns,
                                        products,      squares,     add_cell,
-                                       add_to,        pack,        multiply_panels};
+                                       weighted_sum,  pack,        multiply_panels};
 
 }  // namespace floodingx::cpu

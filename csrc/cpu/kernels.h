@@ -35,6 +35,12 @@ struct CellSums {
   double* group;    // gains this one; may be null
 };
 
+struct Target {
+  void* data;
+  DType dtype;  // float32, or that of the rows
+  bool adds;    // to what it holds, instead of replacing it
+};
+
 // A panel holds a few rows as float32, interleaved vector by vector, so that a tile reads one
 // stream.
 constexpr int64_t kPanelRows = 4;
@@ -51,8 +57,8 @@ struct Kernels {
   // One step of Note [Sweep]: returns running . cell, the cell being the weighted sum of the rows.
   // `upcoming` more rows follow the block's, and may be prefetched.
   double (*add_cell)(const Block&, int64_t upcoming, const CellSums&);
-  // Adds the weighted sum of the rows to `sum`.
-  void (*add_to)(const Block&, float* sum);
+  // Puts the weighted sum of the rows into `target`, rounded once.
+  void (*weighted_sum)(const Block&, Target target);
   // Copies one row, which may be null, into every `rows`th vector of a panel, and pads the last.
   void (*pack)(const void* data, DType, int64_t length, int64_t rows, float* panel);
   // Sets dots[column][row] for two panels that are `vectors` long. Prefetches as many from

@@ -39,10 +39,55 @@ FX_INLINE void store(double* target, Doubles vector) {
   __builtin_memcpy(target, &vector, sizeof vector);
 }
 
+// As many lanes as Doubles has.
+using FewFloats = float __attribute__((vector_size(kVectorBytes / 2)));
+using FewWords = uint32_t __attribute__((vector_size(kVectorBytes / 2)));
+using FewShorts = uint16_t __attribute__((vector_size(kVectorBytes / 4)));
+
 FX_INLINE void store(float* target, Doubles vector) {
-  using Narrowed = float __attribute__((vector_size(kVectorBytes / 2)));
-  const Narrowed narrowed = __builtin_convertvector(vector, Narrowed);
+  const FewFloats narrowed = __builtin_convertvector(vector, FewFloats);
   __builtin_memcpy(target, &narrowed, sizeof narrowed);
+}
+
+FX_INLINE void store_low_halves(void* target, FewWords words) {
+#if defined(__AVX512F__)
+  const __m128i halves = _mm256_maskz_cvtepi32_epi16(0xff, reinterpret_cast<__m256i>(words));
+#else
+  const FewShorts halves = __builtin_convertvector(words, FewShorts);
+#endif
+  __builtin_memcpy(target, &halves, sizeof halves);
+}
+
+// The 16-bit types round to nearest even by way of float32, as torch's own conversions do.
+FX_INLINE void store(Bfloat16* target, Doubles vector) {
+  const FewFloats narrowed = __builtin_convertvector(vector, FewFloats);
+  const FewWords bits = reinterpret_cast<FewWords>(narrowed);
+  const FewWords is_nan = reinterpret_cast<FewWords>(narrowed != narrowed);
+  store_low_halves(target, ((bits + 0x7fff + (bits >> 16 & 1)) | is_nan) >> 16);
+}
+
+FX_INLINE void store(Float16* target, Doubles vector) {
+  const FewFloats narrowed = __builtin_convertvector(vector, FewFloats);
+#if defined(__AVX512F__)
+  const __m128i halves = _mm256_cvtps_ph(narrowed, _MM_FROUND_TO_NEAREST_INT);
+  __builtin_memcpy(target, &halves, sizeof(FewShorts));
+#elif defined(__AVX2__)
+  const __m128i halves = _mm_cvtps_ph(narrowed, _MM_FROUND_TO_NEAREST_INT);
+  __builtin_memcpy(target, &halves, sizeof(FewShorts));
+#else
+  const FewWords bits = reinterpret_cast<FewWords>(narrowed), magnitude = bits & 0x7fffffff;
+  const auto choose = [](auto mask, FewWords yes, FewWords no) {
+    return (reinterpret_cast<FewWords>(mask) & yes) | (~reinterpret_cast<FewWords>(mask) & no);
+  };
+  // The last bit of 0.5 is worth float16's smallest subnormal, so adding it rounds to those.
+  const FewWords subnormal =
+      reinterpret_cast<FewWords>(reinterpret_cast<FewFloats>(magnitude) + 0.5f) - 0x3f000000;
+  const FewWords normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const FewWords special = 0x7c00 | (reinterpret_cast<FewWords>(magnitude > 0x7f800000) & 0x200);
+  const FewWords finite = choose(magnitude < (113 << 23), subnormal, normal);
+  store_low_halves(target,
+                   choose(magnitude < (143 << 23), finite, special) | (bits >> 16 & 0x8000));
+#endif
 }
 
 FX_INLINE double sum_of(Doubles vector) {

@@ -149,9 +149,10 @@ void add_cells(const Operands& operands, const Cells& cells, const Norm* norms) 
           for (int64_t begin = 0, end; begin < static_cast<int64_t>(rows.size()); begin = end) {
             end = weights.end_of_cell(rows, begin);
             const int64_t group = weights.member_of[rows[begin].gradient]->group;
-            float* sum = operands.sums[segment.parameter * operands.classes + group];
-            kernels().add_to({&rows[begin], end - begin, length, segment.dtype},
-                             sum + segment.offset + first);
+            void* sum = operands.sums[segment.parameter * operands.outputs + group];
+            kernels().weighted_sum(
+                {&rows[begin], end - begin, length, segment.dtype},
+                {static_cast<float*>(sum) + segment.offset + first, DType::kFloat32, true});
           }
         });
   });

@@ -1,6 +1,7 @@
 // Queues the kernels of each operation on the caller's stream. Nothing here waits for the device.
 #include <algorithm>
 
+#include "add.cuh"
 #include "cuda_backend.h"
 #include "one_tile.cuh"
 
@@ -36,8 +37,7 @@ class Launcher {
   }
 
   // Adds the tables of a sweep. Before anything is written.
-  void plan_sweep(const Cells& cells) {
-    const std::vector<Step> steps = make_steps(cells);
+  void plan_sweep(const std::vector<Step>& steps) {
     steps_ = layout_.table(steps);
     step_count_ = static_cast<int64_t>(steps.size());
   }
@@ -78,8 +78,25 @@ class Launcher {
   void add_cells_unless_nan(const double* accordance) {
     for_each_dtype([&](auto element, auto real, Range positions, int64_t blocks) {
       using Real = decltype(real);
-      queue(add_cells<decltype(element), Real>, blocks, kThreads, job_, sweep<Real>(), positions,
-            sums_.in(workspace_), operands_.classes, accordance);
+      queue(add_cells<decltype(element), Real, float>, blocks, kThreads, job_, sweep<Real>(),
+            positions, Targets{sums_.in(workspace_), operands_.outputs, true, accordance});
+    });
+  }
+
+  void write_mixture(Mixture mixture) {
+    const int64_t uploaded = mixture.is_on_host ? step_count_ : 0;
+    const auto table = layout_.table(std::vector(mixture.weights, mixture.weights + uploaded));
+    upload();
+    const double* given = mixture.is_on_host ? table.in(workspace_) : mixture.weights;
+    with_types(DType::kFloat32, job_.has_float64, [&](auto, auto real) {
+      using Real = decltype(real);
+      queue(take_weights<Real>, ceil_div(step_count_, kThreads), kThreads, given, sweep<Real>());
+    });
+    for_each_dtype([&](auto element, auto real, Range positions, int64_t blocks) {
+      using T = decltype(element);
+      using Real = decltype(real);
+      queue(add_cells<T, Real, T>, blocks, kThreads, job_, sweep<Real>(), positions,
+            Targets{sums_.in(workspace_), operands_.outputs, mixture.adds, nullptr});
     });
   }
 
@@ -191,10 +208,11 @@ class Launcher {
     for (int dtype = 0; dtype < kDTypes; ++dtype) {
       const Range stripes = plan_.by_dtype[dtype];
       const Range positions{stripes.begin * plan_.stripe_length, stripes.end * plan_.stripe_length};
-      const int64_t blocks =
-          std::min((positions.end - positions.begin) / kWarpValues, grid_limits.sweep_blocks);
-      with_types(static_cast<DType>(dtype), job_.has_float64,
-                 [&](auto element, auto real) { body(element, real, positions, blocks); });
+      with_types(static_cast<DType>(dtype), job_.has_float64, [&](auto element, auto real) {
+        constexpr int64_t kPerBlock = kWarps * Share<decltype(element), decltype(real)>::kLength;
+        const int64_t blocks = (positions.end - positions.begin) / kPerBlock;
+        body(element, real, positions, std::min(blocks, grid_limits.sweep_blocks));
+      });
     }
   }
 
@@ -206,7 +224,7 @@ class Launcher {
   Layout layout_;
   void* workspace_ = nullptr;
   Place<const Step> steps_;
-  Place<float* const> sums_;
+  Place<void* const> sums_;
   unsigned* ended_blocks_ = nullptr;
   Place<Weight<double>> weights_;
   Place<double> sweep_partial_;
@@ -225,16 +243,22 @@ class CudaBackend final : public Backend {
   void accordance(const Operands& operands, const Cells& cells, Output output) override {
     const bool many = operands.count > kOneTile;
     Launcher launcher(placement_, operands, many, false);
-    if (many) launcher.plan_sweep(cells);
+    if (many) launcher.plan_sweep(make_steps(cells));
     launcher.write_mean(cells, {output, cells.pairs});
   }
 
   void accumulate(const Operands& operands, const Cells& cells, Ledger ledger,
                   Output output) override {
     Launcher launcher(placement_, operands, operands.count > kOneTile, false);
-    launcher.plan_sweep(cells);
+    launcher.plan_sweep(make_steps(cells));
     launcher.write_mean(cells, {output, cells.pairs, ledger});
     launcher.add_cells_unless_nan(static_cast<const double*>(output.data));
+  }
+
+  void combine(const Operands& operands, Mixture mixture) override {
+    Launcher launcher(placement_, operands, true, false);
+    launcher.plan_sweep(mixture_steps(operands.outputs, operands.count));
+    launcher.write_mixture(mixture);
   }
 
  private:

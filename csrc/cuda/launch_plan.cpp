@@ -46,4 +46,12 @@ std::vector<Step> make_steps(const Cells& cells) {
   return steps;
 }
 
+std::vector<Step> mixture_steps(int64_t outputs, int64_t count) {
+  std::vector<Step> steps;
+  for (int32_t k = 0; k < outputs; ++k) {
+    for (int64_t g = 0; g < count; ++g) steps.push_back({g, 0, k, g + 1 == count, 0});
+  }
+  return steps;
+}
+
 }  // namespace floodingx::cuda

@@ -111,4 +111,7 @@ struct Step {
 
 std::vector<Step> make_steps(const Cells& cells);
 
+// Each output is one cell of all gradients, in the order of Mixture::weights.
+std::vector<Step> mixture_steps(int64_t outputs, int64_t count);
+
 }  // namespace floodingx::cuda

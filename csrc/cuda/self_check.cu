@@ -15,6 +15,7 @@ namespace {
 
 constexpr int64_t kLength = kWarpValues + 40;  // a whole slice and a partial one
 constexpr int64_t kArenaWords = 1 << 16, kWorkspaceWords = 1 << 15, kClasses = 2;
+constexpr int kCombine = 3;  // the last operation, after two kinds of matrix and accumulating
 
 // Memory and a stream of our own, which a graph that the caller is capturing never sees.
 class Sandbox {
@@ -61,7 +62,7 @@ class Example {
   void run(Backend& backend, int operation, void* memory) const {
     double* const base = static_cast<double*>(memory);
     Operands operands;
-    operands.count = count_, operands.parameters = dtypes_, operands.classes = kClasses;
+    operands.count = count_, operands.parameters = dtypes_, operands.outputs = kClasses;
     operands.has_float64 = dtypes_ == kDTypes;
     for (int32_t p = 0; p < dtypes_; ++p) {
       operands.segments.push_back({kLength, 0, p * count_, 0, p, static_cast<DType>(p)});
@@ -70,6 +71,7 @@ class Example {
     for (int64_t i = 0; i < dtypes_ * kClasses; ++i) {
       operands.sums.push_back(reinterpret_cast<float*>(base + sums_) + i * kLength);
     }
+    if (operation == kCombine) return combine(backend, operands);
     std::vector<int64_t> classes(count_);
     for (int64_t g = 0; g < count_; ++g) classes[g] = g % kClasses;
     const int64_t slots[kClasses] = {1, 0};
@@ -83,7 +85,10 @@ class Example {
     std::memcpy(a.data(), &ours[sums_], a.size() * sizeof(float));
     std::memcpy(b.data(), &theirs[sums_], b.size() * sizeof(float));
     const auto is_near = [](double x, double y) { return std::abs(x - y) < 2e-6; };
-    return std::equal(a.begin(), a.end(), b.begin(), is_near) &&
+    // As bits: the gradients are not float64, and `combine` rounds alike everywhere.
+    const size_t gradient_bytes = 8 * (ours.size() - rows_[0]);
+    return std::memcmp(&ours[rows_[0]], &theirs[rows_[0]], gradient_bytes) == 0 &&
+           std::equal(a.begin(), a.end(), b.begin(), is_near) &&
            std::equal(ours.begin(), ours.begin() + sums_, theirs.begin(), is_near);
   }
 
@@ -91,6 +96,19 @@ class Example {
 
  private:
   static constexpr int64_t kOutput = Ledger::kCounts + kClasses;
+
+  // Adds to the first gradient. Powers of two times values of few digits make sums that are exact
+  // until they are stored, and the huge row has weight 0.
+  void combine(Backend& backend, Operands operands) const {
+    std::vector<double> weights(count_);
+    for (int64_t g = 0; g < count_; ++g) weights[g] = g == 1 ? 0 : g % 3 ? -0.5 : 2;
+    operands.outputs = 1;
+    operands.sums.clear();
+    for (int p = 0; p < dtypes_; ++p) {
+      operands.sums.push_back(const_cast<void*>(operands.addresses[p * count_]));
+    }
+    backend.combine(operands, {weights.data(), true, true});
+  }
 
   // A huge row overflows float32 when squared, and so needs the second pass.
   void add_row(DType dtype, bool is_huge, std::mt19937& random) {
@@ -136,7 +154,7 @@ void check_kernels(int32_t device) {
       const Example example(count, kDTypes - variant % 2, variant / 2);
       const int64_t size = static_cast<int64_t>(example.words.size());
       if (size > kArenaWords) throw std::logic_error("the check's memory is too small");
-      for (int operation = 0; operation < 3; ++operation) {
+      for (int operation = 0; operation <= kCombine; ++operation) {
         std::vector<double> expected = example.words, found(size);
         example.run(*cpu::make_backend(), operation, expected.data());
         sandbox.copy(sandbox.memory, example.words.data(), size);

@@ -1,4 +1,4 @@
-// The passes over cells, in O(G P) time; see Note [Sweep]. A thread takes one packet of every
+// The passes over cells, in O(G P) time; see Note [Sweep]. A thread takes a few packets of every
 // gradient in turn, and keeps the cell and the running sum in registers.
 #pragma once
 
@@ -21,17 +21,29 @@ struct Sweep {
   int64_t size;
 };
 
+// `scale` is 1 unless Real is double.
+template <class Real>
+__device__ Weight<Real> as_factors(double scale, double weight) {
+  const double size = fabs(weight);
+  if (std::is_same_v<Real, float> && size != 0 && is_finite(size) &&
+      (size < 0x1p-100 || size > 0x1p100)) {
+    scale = size < 1 ? 0x1p-100 : 0x1p100;
+    weight *= size < 1 ? 0x1p100 : 0x1p-100;
+  }
+  return {static_cast<Real>(scale), static_cast<Real>(weight)};
+}
+
 template <class Real>
 __device__ void weigh_step(const Job& job, const Sweep<Real>& sweep, int64_t i) {
   if (i >= sweep.size) return;
   const Norm norm = job.norm(0, sweep.steps[i].gradient);
-  const double weight = sweep.steps[i].share * inverse_length(norm);
-  if constexpr (std::is_same_v<Real, double>) {
-    sweep.weights[i] = {norm.scale, weight};
-  } else {
-    const float root = static_cast<float>(sqrt(weight));
-    sweep.weights[i] = {root, weight > 0 ? static_cast<float>(weight / root) : 0.0f};
-  }
+  sweep.weights[i] = as_factors<Real>(norm.scale, sweep.steps[i].share * inverse_length(norm));
+}
+
+template <class Real>
+__global__ void take_weights(const double* given, Sweep<Real> sweep) {
+  const int64_t i = threadIdx.x + static_cast<int64_t>(blockIdx.x) * blockDim.x;
+  if (i < sweep.size) sweep.weights[i] = as_factors<Real>(1, given[i]);
 }
 
 template <class Real>
@@ -50,10 +62,20 @@ struct Compensated {
   }
 };
 
-// Calls visit(slice) for this warp's slices within `positions`. Each has one packet per lane.
-template <class T, class Visit>
+// What a lane holds of a slice: 64 bytes of sums. Its packets lie a warp's width apart.
+template <class T, class Real>
+struct Share {
+  static constexpr int kSize = Packet<T>::kSize, kValues = 64 / sizeof(Real);
+  static constexpr int kPackets = kValues / kSize;
+  static constexpr int kLength = kLanes * kValues;  // of the slice
+  static __device__ int start(int packet) {
+    return (packet * kLanes + static_cast<int>(threadIdx.x % kLanes)) * kSize;
+  }
+};
+
+// Calls visit(slice) for this warp's slices within `positions`.
+template <int kLength, class Visit>
 __device__ __forceinline__ void for_each_warp_slice(const Job& job, Range positions, Visit visit) {
-  constexpr int64_t kLength = kLanes * Packet<T>::kSize;
   Walker walker(job.segments, job.segment_count);
   const int64_t warp = static_cast<int64_t>(blockIdx.x) * kWarps + threadIdx.x / kLanes;
   for (int64_t at = positions.begin + warp * kLength; at < positions.end;
@@ -64,27 +86,48 @@ __device__ __forceinline__ void for_each_warp_slice(const Job& job, Range positi
 }
 
 // Calls visit(step, this lane's weighted values, whether the gradient has any) for every step.
+// A few steps' addresses are fetched first, once each, and then all their loads go out together.
 template <class T, class Real, class Visit>
 __device__ __forceinline__ void for_each_step(const Job& job, const Sweep<Real>& sweep,
                                               const Slice& slice, Visit visit) {
-  constexpr int kSize = Packet<T>::kSize, kDepth = 4;  // loads in flight
-  const int at = threadIdx.x % kLanes * kSize;
-  for (int64_t first = 0; first < sweep.size; first += kDepth) {
-    Packet<T> packets[kDepth];
-    bool present[kDepth];
-    FX_UNROLL for (int d = 0; d < kDepth; ++d) {
-      const T* row =
-          first + d < sweep.size ? job.row<T>(slice, sweep.steps[first + d].gradient) : nullptr;
-      packets[d] = Packet<T>::any(row, at, slice.length);
-      present[d] = row != nullptr;
+  using Own = Share<T, Real>;
+  constexpr int kPackets = Own::kPackets, kRows = kPackets == 4 ? 2 : 4;
+  // In registers: the compiler must assume that every store to a sum changes the table.
+  const Segment segment = *slice.segment;
+  const Slice held{&segment, slice.first, slice.length};
+  FX_NO_UNROLL for (int64_t first = 0; first < sweep.size; first += kRows) {
+    Step steps[kRows];
+    Weight<Real> weights[kRows];
+    const T* rows[kRows];
+    bool whole = slice.length >= Own::kLength;
+    FX_UNROLL for (int r = 0; r < kRows; ++r) {
+      const int64_t index = first + r < sweep.size ? first + r : first;
+      steps[r] = sweep.steps[index], weights[r] = sweep.weights[index];
     }
-    FX_UNROLL for (int d = 0; d < kDepth; ++d) {
-      if (first + d >= sweep.size) break;
-      const Weight<Real> weight = sweep.weights[first + d];
-      Real values[kSize];
-      FX_UNROLL for (int i = 0; i < kSize; ++i) values[i] =
-          packets[d][i] * weight.first * weight.second;
-      visit(sweep.steps[first + d], values, present[d]);
+    FX_UNROLL for (int r = 0; r < kRows; ++r) {
+      rows[r] = job.row<T>(held, first + r < sweep.size ? steps[r].gradient : job.count);
+      whole &= is_aligned(rows[r]);
+    }
+    Packet<T> packets[kRows][kPackets];
+    if (whole) {
+      FX_UNROLL for (int i = 0; i < kRows * kPackets; ++i) {
+        packets[i / kPackets][i % kPackets] =
+            Packet<T>::whole(rows[i / kPackets], Own::start(i % kPackets));
+      }
+    } else {
+      FX_UNROLL for (int i = 0; i < kRows * kPackets; ++i) {
+        packets[i / kPackets][i % kPackets] =
+            Packet<T>::guarded(rows[i / kPackets], Own::start(i % kPackets), slice.length);
+      }
+    }
+    FX_UNROLL for (int r = 0; r < kRows; ++r) {
+      if (first + r >= sweep.size) break;
+      const Weight<Real> weight = rows[r] ? weights[r] : Weight<Real>{};  // even a NaN weight
+      Real values[Own::kValues];
+      FX_UNROLL for (int i = 0; i < Own::kValues; ++i) {
+        values[i] = packets[r][i / Own::kSize][i % Own::kSize] * weight.first * weight.second;
+      }
+      visit(steps[r], values, rows[r] != nullptr);
     }
   }
 }
@@ -93,9 +136,9 @@ template <class T, class Real>
 __global__ void __launch_bounds__(kThreads, 1)
     sweep_cells(const __grid_constant__ Job job, Sweep<Real> sweep, Range positions,
                 double* partial) {
-  constexpr int kSize = Packet<T>::kSize;
+  constexpr int kSize = Share<T, Real>::kValues;
   double total = 0;
-  for_each_warp_slice<T>(job, positions, [&](const Slice& slice) {
+  for_each_warp_slice<Share<T, Real>::kLength>(job, positions, [&](const Slice& slice) {
     Compensated<Real> cell[kSize], running[kSize], dots;
     for_each_step<T>(job, sweep, slice, [&](const Step& step, const Real* values, bool) {
       FX_UNROLL for (int i = 0; i < kSize; ++i) cell[i].add(values[i]);
@@ -113,49 +156,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   });
   total = block_sum(total);
   if (threadIdx.x == 0) partial[blockIdx.x] = total;
-}
-
-// Adds the values that lie before `length` to a float32 row, 16 bytes at a time where it can.
-template <int kSize, class Real>
-__device__ __forceinline__ void add_to_row(float* row, int at, int64_t length,
-                                           const Real (&values)[kSize]) {
-  if constexpr (kSize % 4 == 0) {
-    if (at + kSize <= length && is_aligned(row)) {
-      FX_UNROLL for (int i = 0; i < kSize; i += 4) {
-        float4 sums = *reinterpret_cast<float4*>(row + at + i);
-        sums.x += values[i], sums.y += values[i + 1], sums.z += values[i + 2],
-            sums.w += values[i + 3];
-        *reinterpret_cast<float4*>(row + at + i) = sums;
-      }
-      return;
-    }
-  }
-  FX_UNROLL for (int i = 0; i < kSize; ++i) {
-    if (at + i < length) row[at + i] += values[i];
-  }
-}
-
-// Adds each cell to its class's sum, unless the batch's accordance came out NaN.
-template <class T, class Real>
-__global__ void __launch_bounds__(kThreads, 1)
-    add_cells(const __grid_constant__ Job job, Sweep<Real> sweep, Range positions,
-              float* const* sums, int64_t classes, const double* accordance) {
-  constexpr int kSize = Packet<T>::kSize;
-  if (!is_finite(*accordance)) return;
-  for_each_warp_slice<T>(job, positions, [&](const Slice& slice) {
-    Real cell[kSize] = {};
-    bool touched = false;  // sums beside a sparse gradient's gaps are not even read
-    for_each_step<T>(job, sweep, slice, [&](const Step& step, const Real* values, bool present) {
-      FX_UNROLL for (int i = 0; i < kSize; ++i) cell[i] += values[i];
-      touched |= present;
-      if (step.sign == 0 || !touched) return;
-      float* sum = sums[slice.segment->parameter * classes + step.group];
-      add_to_row(sum + slice.segment->offset + slice.first, threadIdx.x % kLanes * kSize,
-                 slice.length, cell);
-      FX_UNROLL for (int i = 0; i < kSize; ++i) cell[i] = 0;
-      touched = false;
-    });
-  });
 }
 
 __global__ void finish_sweep(const __grid_constant__ Job job, const double* partial, int64_t size,

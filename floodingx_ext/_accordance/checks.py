@@ -61,8 +61,8 @@ def _plain_tensor(entry: object, name: str) -> Tensor:
         )
     if type(entry).__name__ == "DTensor":
         raise TypeError(
-            f"{name} is a DTensor, which the tracker cannot hold. accordance, gram and "
-            "cosine_matrix take sharded gradients."
+            f"{name} is a DTensor, which the tracker cannot hold. accordance, gram, "
+            "cosine_matrix and combine take sharded gradients."
         )
     if type(entry).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(

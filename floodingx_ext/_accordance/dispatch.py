@@ -15,27 +15,50 @@ from floodingx_ext._accordance.layout import for_kernels
 from floodingx_ext._accordance.parts import InParts, on_host
 from floodingx_ext._accordance.plain import Plain
 from floodingx_ext._accordance.sharded import Sharded, holds_shards
+from floodingx_ext._accordance.slots import flattened
 from floodingx_ext._utils import warn_caller
 
 
-def run(gradients: Gradients, operation: Callable[[Backend], Tensor]) -> Tensor:
-    if (result := try_kernels(gradients, operation)) is None:
+def matrix(gradients: Gradients, normalised: bool, per_parameter: bool) -> Tensor:
+    values = _run(gradients, lambda b: b.matrix(normalised=normalised, per_parameter=per_parameter))
+    count = gradients.size
+    return values.view(-1, count, count) if per_parameter else values.view(count, count)
+
+
+def accordance(gradients: Gradients, classes: list[int], batches: list[int]) -> Tensor:
+    return _run(gradients, lambda backend: backend.accordance(classes, batches)).squeeze()
+
+
+def _run(gradients: Gradients, operation: Callable[[Backend], Tensor]) -> Tensor:
+    kernels = Kernels(gradients)
+    if (result := _attempt(kernels, operation)) is not None:
+        aliased, history = kernels.aliased, kernels.has_history
+    else:
         is_sharded = holds_shards(gradients)
         result = operation(Sharded(gradients, _local) if is_sharded else _local(gradients))
-        _warn_if_aliased(_find_aliased(gradients))  # by identity: mending may have copied them
+        aliased = _find_aliased(gradients)  # by identity: mending may have copied them
+        history = any(map(has_history, flattened(gradients)[0]))
+    _warn_if_aliased(aliased)
+    if history:
+        warn_of_history()
     return result
 
 
-def try_kernels(gradients: Gradients, operation: Callable[[Kernels], Tensor]) -> Tensor | None:
+def try_kernels(
+    gradients: Gradients, operation: Callable[[Kernels], Tensor], *, compares: bool = True
+) -> Tensor | None:
     """Return None unless the kernels can read the input as it is."""
-    if not extension.KERNELS_ENABLED:
-        return None
+    result = _attempt(kernels := Kernels(gradients), operation)
+    if result is not None and compares:
+        _warn_if_aliased(kernels.aliased)
+    return result
+
+
+def _attempt(kernels: Kernels, operation: Callable[[Kernels], Tensor]) -> Tensor | None:
     try:
-        result = operation(kernels := Kernels(gradients))
+        return operation(kernels) if extension.KERNELS_ENABLED else None
     except DeclinedError:
         return None
-    _warn_if_aliased(kernels.aliased)
-    return result
 
 
 def accumulate(
@@ -64,11 +87,27 @@ def _for_part(part: Gradients, device: torch.device) -> Backend:
 def _for_checked(
     checked: Gradients, device: torch.device, like: Sequence[Tensor | None] | None = None
 ) -> Kernels | Plain:
-    if not (cause := why_no_kernel(device)):
-        return Kernels(for_kernels(checked, like))
-    if extension.KERNELS_ENABLED:
+    return Kernels(for_kernels(checked, like)) if has_kernel(device) else Plain(checked, device)
+
+
+def has_kernel(device: torch.device) -> bool:
+    """Warns, once, if it has none."""
+    if (cause := why_no_kernel(device)) and extension.KERNELS_ENABLED:
         _warn_of_plain_path(device.type, cause)
-    return Plain(checked, device)
+    return not cause
+
+
+def has_history(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and tensor.requires_grad and not tensor.is_leaf
+
+
+def warn_of_history() -> None:
+    if torch.is_grad_enabled():
+        warn_caller(
+            "The input has autograd history, but the result will have none, so a loss that uses "
+            "it learns nothing from it. Pass differentiable=True to train on it, or call under "
+            "torch.no_grad() to only measure."
+        )
 
 
 def _find_aliased(gradients: Gradients) -> Aliased:

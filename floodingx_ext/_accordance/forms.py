@@ -37,6 +37,9 @@ class Gradients(NamedTuple):
         rows = tuple(zip(*columns, strict=True))
         return self._replace(entries=rows[0] if self.stacked else rows)
 
+    def with_parameters(self, parameters: Sequence[int]) -> "Gradients":
+        return self.with_columns(list(map(self.column, parameters)))._replace(keys=parameters)
+
     def name(self, gradient: int, parameter: int) -> str:
         """Spell an entry as the caller would index it."""
         key = "" if self.keys is None else f"[{self.keys[parameter]!r}]"

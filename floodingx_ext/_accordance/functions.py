@@ -1,17 +1,28 @@
-"""Gradient accordance, and the Gram and cosine matrices behind it."""
+"""Gradient accordance, the Gram and cosine matrices behind it, and weighted sums."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from floodingx_ext._accordance.dispatch import run
+from floodingx_ext._accordance import dispatch, dot_grad, plain, sums
+from floodingx_ext._accordance.checks import check_no_gradient_is_missing
+from floodingx_ext._accordance.derivatives import EAGER
 from floodingx_ext._accordance.extension import native
 from floodingx_ext._accordance.forms import BY_LABEL_HINT, Gradients, Grads, parse
 from floodingx_ext._accordance.labels import Labels, pairable_indices
-from floodingx_ext._accordance.plain import MAX_MATRIX_GRADIENTS
+from floodingx_ext._accordance.sharded import is_sharded
+from floodingx_ext._accordance.slots import Slots, flattened
+from floodingx_ext._accordance.weights import Weights, read_weights
 from floodingx_ext._utils import uncompiled
 
+_Result = TypeVar("_Result")
 
-def accordance(grads: Grads, labels: Labels, *, batches: Labels | None = None) -> Tensor:
+
+def accordance(
+    grads: Grads, labels: Labels, *, batches: Labels | None = None, differentiable: bool = False
+) -> Tensor:
     """Return the mean cosine between gradients of different classes, as a 0-d tensor.
 
     ``grads`` holds G gradients: a sequence of sequences or dicts of tensors, a dict of tensors
@@ -19,21 +30,19 @@ def accordance(grads: Grads, labels: Labels, *, batches: Labels | None = None) -
     gives each gradient's class. With ``batches``, only pairs from different batches count.
 
     Every pair of classes weighs the same, however many gradients each has. A zero gradient has
-    cosine 0 with everything; inf or NaN anywhere gives NaN.
+    cosine 0 with everything; inf or NaN anywhere gives NaN. The result has autograd history only
+    if ``differentiable``, which limits G to 8,192.
 
     >>> grads = torch.tensor([[1.0, 0.0], [0.0, 2.0], [-3.0, 0.0]])
     >>> accordance(grads, ["good", "good", "bad"])
     tensor(-0.5000)
     """
-    if torch.compiler.is_compiling():
-        return uncompiled(accordance, grads, labels, batches=batches)
-    gradients = parse(grads)
-    classes = pairable_indices(gradients, labels, "labels")
-    batch_ids = [] if batches is None else pairable_indices(gradients, batches, "batches")
-    return run(gradients, lambda backend: backend.accordance(classes, batch_ids)).squeeze()
+    if torch.compiler.is_compiling() and not _are_lists(labels, [] if batches is None else batches):
+        return uncompiled(_accordance, parse(grads), labels, batches, differentiable)
+    return _call(_accordance, parse(grads), labels, batches, differentiable)
 
 
-def gram(grads: Grads, *, per_parameter: bool = False) -> Tensor:
+def gram(grads: Grads, *, per_parameter: bool = False, differentiable: bool = False) -> Tensor:
     """Return all dot products between the gradients: float64, ``[G, G]`` or ``[T, G, G]``.
 
     ``grads`` is as for :func:`accordance`, with G at most 8,192. The row and column of a
@@ -43,12 +52,12 @@ def gram(grads: Grads, *, per_parameter: bool = False) -> Tensor:
     tensor([[5., 3.],
             [3., 9.]], dtype=torch.float64)
     """
-    if torch.compiler.is_compiling():
-        return uncompiled(gram, grads, per_parameter=per_parameter)
-    return _matrix(parse(grads), normalised=False, per_parameter=bool(per_parameter))
+    return _call(_matrix, parse(grads), False, bool(per_parameter), differentiable)
 
 
-def cosine_matrix(grads: Grads, *, per_parameter: bool = False) -> Tensor:
+def cosine_matrix(
+    grads: Grads, *, per_parameter: bool = False, differentiable: bool = False
+) -> Tensor:
     """Return all cosines between the gradients: ``[G, G]`` or ``[T, G, G]``.
 
     ``grads`` is as for :func:`accordance`, with G at most 8,192. There is no epsilon: a tiny
@@ -59,19 +68,106 @@ def cosine_matrix(grads: Grads, *, per_parameter: bool = False) -> Tensor:
             [0.6000, 1.0000, 0.0000],
             [0.0000, 0.0000, 0.0000]])
     """
+    return _call(_matrix, parse(grads), True, bool(per_parameter), differentiable)
+
+
+def combine(
+    grads: Grads,
+    weights: Weights,
+    *,
+    add_to: dot_grad.Destination | None = None,
+    differentiable: bool = False,
+) -> Any:
+    """Return the weighted sum of the gradients: a list, a dict or a tensor, as each of them is.
+
+    ``grads`` is as for :func:`accordance`. ``weights`` holds G numbers; a tensor stays on its
+    device. An entry of the sum is None where all are None, and sparse where all are sparse.
+
+    With ``add_to``, a module or its parameters, the sum is added to their ``.grad`` and nothing is
+    returned. Frozen parameters are left alone, and hooks do not run.
+
+    >>> combine([{"w": torch.tensor([1.0, 2.0])}, {"w": torch.tensor([4.0, 0.0])}], [2, -0.5])
+    {'w': tensor([0., 4.])}
+    """
+    if add_to is not None and differentiable:
+        raise ValueError("add_to keeps no history in .grad, so it excludes differentiable=True.")
+    return _call(_combine, parse(grads), weights, add_to, differentiable)
+
+
+def _call(function: Callable[..., _Result], gradients: Gradients, *options: Any) -> _Result:
+    """Gradients that cannot be traced break the graph, and are computed or refused eagerly."""
+    if torch.compiler.is_compiling() and not _is_traceable(gradients):
+        return uncompiled(function, gradients, *options)
+    return function(gradients, *options)
+
+
+def _is_traceable(gradients: Gradients) -> bool:
+    tensors = flattened(gradients)[0]
+    return len(tensors) > 0 and all(
+        isinstance(t, Tensor) and t.layout == torch.strided and not is_sharded(t) for t in tensors
+    )
+
+
+def _are_lists(*labels: Any) -> bool:
+    return all(
+        isinstance(values, (list, tuple, range))
+        and not any(isinstance(value, Tensor) for value in values)
+        for values in labels
+    )
+
+
+def _operators() -> Any:
+    from floodingx_ext._accordance import operators
+
+    return operators
+
+
+def _accordance(
+    gradients: Gradients, labels: Labels, batches: Labels | None, differentiable: bool
+) -> Tensor:
+    classes = pairable_indices(gradients, labels, "labels")
+    batch_ids = [] if batches is None else pairable_indices(gradients, batches, "batches")
+    if differentiable:
+        dots = _matrix(gradients, False, False, differentiable=True)
+        return _as_cosines(plain.accordance_from(dots, classes, batch_ids), gradients)
     if torch.compiler.is_compiling():
-        return uncompiled(cosine_matrix, grads, per_parameter=per_parameter)
-    return _matrix(parse(grads), normalised=True, per_parameter=bool(per_parameter))
+        return _traced("accordance", gradients, classes, batch_ids)
+    return dispatch.accordance(gradients, classes, batch_ids)
 
 
-def _matrix(gradients: Gradients, *, normalised: bool, per_parameter: bool) -> Tensor:
+def _matrix(
+    gradients: Gradients, normalised: bool, per_parameter: bool, differentiable: bool
+) -> Tensor:
+    compiling = torch.compiler.is_compiling()
+    _check_size(gradients, per_parameter)
+    if differentiable:
+        differentiable_gram = _operators().traced_gram if compiling else EAGER.gram
+        dots: Tensor = differentiable_gram(*flattened(gradients), per_parameter)
+        return _as_cosines(plain.cosines_from(dots), gradients) if normalised else dots
+    if compiling:
+        return _traced("cosine_matrix" if normalised else "gram", gradients, per_parameter)
+    return dispatch.matrix(gradients, normalised, per_parameter)
+
+
+def _traced(name: str, gradients: Gradients, *options: Any) -> Tensor:
+    operators, (tensors, slots) = _operators(), flattened(gradients)
+    operator = getattr(operators, name)
+    result: Tensor = operator(operators.detached(tensors), *operators.fields(slots), *options)
+    return result
+
+
+def _as_cosines(values: Tensor, gradients: Gradients) -> Tensor:
+    return values.to(plain.cosine_dtype(gradients)).to(flattened(gradients)[0][0].device)
+
+
+def _check_size(gradients: Gradients, per_parameter: bool) -> None:
     count = gradients.size
-    if count > MAX_MATRIX_GRADIENTS:
+    if count > plain.MAX_MATRIX_GRADIENTS:
         is_dict = gradients.stacked and gradients.keys is not None
+        hint = "accordance itself has no such limit, unless it is differentiable."
         raise ValueError(
             f"grads holds {count:,} gradients, but a [G, G] result is limited to "
-            f"{MAX_MATRIX_GRADIENTS:,}. "
-            + (BY_LABEL_HINT if is_dict else "accordance itself has no such limit.")
+            f"{plain.MAX_MATRIX_GRADIENTS:,}. {BY_LABEL_HINT if is_dict else hint}"
         )
     if per_parameter and gradients.parameters * count * count > native.MAX_MATRIX_VALUES:
         raise ValueError(
@@ -79,5 +175,46 @@ def _matrix(gradients: Gradients, *, normalised: bool, per_parameter: bool) -> T
             f"{count}] values, but the limit is {native.MAX_MATRIX_VALUES:,}. "
             "Pass fewer parameters at a time."
         )
-    values = run(gradients, lambda b: b.matrix(normalised=normalised, per_parameter=per_parameter))
-    return values.view(-1, count, count) if per_parameter else values.view(count, count)
+
+
+def _combine(
+    gradients: Gradients,
+    weights: Weights,
+    add_to: dot_grad.Destination | None,
+    differentiable: bool,
+) -> Any:
+    check_no_gradient_is_missing(gradients)
+    row, compiling = read_weights(weights, gradients.size), torch.compiler.is_compiling()
+    parameters = None if add_to is None else dot_grad.parameters_for(gradients, add_to)
+    if parameters is not None and not compiling:
+        return dot_grad.add_weighted_sum(gradients, row, parameters)
+    tensors, slots = flattened(gradients)
+    wanted = slots.for_one_sum()
+    results = _one_sum([row, *tensors], slots, wanted, differentiable, warns=add_to is None)
+    entries: list[Any] = [None] * gradients.parameters
+    for place, result in zip(wanted.places, results, strict=True):
+        entries[place] = sums.only_row(result) if gradients.stacked else result
+    if parameters is not None:
+        for parameter, step in zip(parameters, entries, strict=True):
+            if parameter is not None:
+                dot_grad.accumulate(parameter, step)
+        return None
+    if gradients.keys is None:
+        return entries[0]
+    is_list = isinstance(gradients.keys, range)
+    return entries if is_list else dict(zip(gradients.keys, entries, strict=True))
+
+
+def _one_sum(
+    inputs: list[Tensor], slots: Slots, wanted: Slots, differentiable: bool, *, warns: bool
+) -> Sequence[Tensor]:
+    """``inputs`` are the weights and then the gradients' tensors."""
+    if torch.compiler.is_compiling():
+        inputs = inputs if differentiable else _operators().detached(inputs, warns=warns)
+        return list(_operators().traced_combine(inputs[1:], slots, inputs[0], wanted))
+    if differentiable:
+        return EAGER.combine(inputs[1:], slots, inputs[0], wanted)
+    if torch.is_grad_enabled() and any(map(dispatch.has_history, inputs)):
+        dispatch.warn_of_history()
+    with torch.no_grad():
+        return sums.weighted_sums(slots.filled(inputs[1:]), inputs[0], wanted)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import extension
-from floodingx_ext._accordance.backend import Account
+from floodingx_ext._accordance.backend import Account, Sums
 from floodingx_ext._accordance.forms import Gradients
 
 Aliased = tuple[int, int] | None  # two gradients that are the same tensors
@@ -41,11 +41,15 @@ class Kernels:
     def accumulate(self, classes: list[int], account: Account) -> Tensor:
         return self._result(extension.native.accumulate(*self._operands, classes, *account))
 
-    def _result(self, answer: tuple[Tensor, Aliased] | None) -> Tensor:
+    def combine(self, weights: Tensor, sums: Sums, adds: bool) -> Tensor:
+        """Write the sums. The result is only ``weights`` again."""
+        return self._result(extension.native.combine(*self._operands, weights, sums, adds))
+
+    def _result(self, answer: tuple[Tensor, Aliased, bool] | None) -> Tensor:
         if answer is None:
             raise DeclinedError(
                 "grads cannot be read by address. Call floodingx_ext on real tensors, outside "
                 "fake-tensor modes and torch.func transforms."
             )
-        result, self.aliased = answer
+        result, self.aliased, self.has_history = answer
         return result

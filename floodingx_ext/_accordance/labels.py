@@ -19,16 +19,17 @@ _PLAIN_TYPES = ({int}, {str}, {bool})
 
 def read_labels(labels: Labels, argument: str) -> list[Label]:
     """Return Python ints or strings, which compare by value where 0-d tensors would not."""
-    values: Any = labels.tolist() if hasattr(labels, "tolist") else labels
-    if not isinstance(values, list) and (
-        not isinstance(values, Sequence) or isinstance(values, (str, bytes))
+    given: Any = labels.tolist() if hasattr(labels, "tolist") else labels
+    if not isinstance(given, list) and (
+        not isinstance(given, Sequence) or isinstance(given, (str, bytes))
     ):
         raise TypeError(
             f"{argument} must be a list, array or tensor of ints or strings, "
-            f"not a single {type(values).__name__}."
+            f"not a single {type(given).__name__}."
         )
+    values: list[Any] = list(given)
     if set(map(type, values)) in _PLAIN_TYPES:
-        return list[Any](values)
+        return values
     plain: list[Label] = []
     for index, item in enumerate(values):
         value = item.tolist() if hasattr(item, "tolist") else item

@@ -16,7 +16,7 @@ def for_kernels(checked: Gradients, like: Sequence[Tensor | None] | None = None)
     if checked.stacked:
         if like is None and not any(e is not None and e.is_sparse for e in checked.entries):
             return checked._replace(entries=tuple(map(_with_dense_rows, checked.entries)))
-        rows = [[None] * checked.size if e is None else _rows_of(e) for e in checked.entries]
+        rows = [[None] * checked.size if e is None else rows_of(e) for e in checked.entries]
         checked = checked._replace(stacked=False).with_columns(rows)
     models = like or [None] * checked.parameters
     columns = [_with_one_layout(checked.column(p), model) for p, model in enumerate(models)]
@@ -31,7 +31,7 @@ def sum_layout(entry: Tensor, stacked: bool) -> tuple[tuple[int, ...], tuple[int
     return shape, dense_strides(entry[0] if stacked else entry)
 
 
-def _rows_of(stacked: Tensor) -> Sequence[Tensor]:
+def rows_of(stacked: Tensor) -> Sequence[Tensor]:
     if not stacked.is_sparse:
         return stacked.unbind()
     # Indexing a sparse tensor scans all of it, so G such calls would take G² time.

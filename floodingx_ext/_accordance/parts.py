@@ -49,8 +49,7 @@ class InParts:
         self._parts = list(parts.values())
 
     def _backend(self, part: list[int]) -> Backend:
-        gradients = self._gradients.with_columns(list(map(self._gradients.column, part)))
-        gradients, device = gradients._replace(keys=part), self._devices[part[0]]
+        gradients, device = self._gradients.with_parameters(part), self._devices[part[0]]
         if device.type == "mps":
             gradients = on_host(gradients)
         return self._backend_for(gradients, float64_device(device))

@@ -1,7 +1,6 @@
 """The same results in plain torch, for devices without a kernel. Works in float64, in blocks."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from floodingx_ext._accordance.backend import TOTALS, Account
 from floodingx_ext._accordance.forms import Gradients
 from floodingx_ext._accordance.labels import index_values
-from floodingx_ext._utils import float64_device
+from floodingx_ext._utils import float64_device, to_device
 
 MAX_MATRIX_GRADIENTS = 8192
 _BLOCK_VALUES = 1 << 20
@@ -67,7 +66,9 @@ def cosine_dtype(gradients: Gradients) -> torch.dtype:
 
 def inverse_lengths(squares: Tensor) -> Tensor:
     """Return what makes unit vectors: 0 for a zero gradient, NaN for one that is not finite."""
-    return squares.rsqrt().where(squares > 0, 0).where(squares.isfinite(), torch.nan)
+    is_positive = squares > 0  # the root of 0 would make the derivative NaN
+    inverse = squares.where(is_positive, 1).rsqrt().where(is_positive, 0)
+    return inverse.where(squares.isfinite(), torch.nan)
 
 
 def cosines_from(dots: Tensor) -> Tensor:
@@ -121,6 +122,40 @@ class Plain:
         return mean
 
 
+def weighted_sum(column: Sequence[Tensor | None], weights: Tensor, out: Tensor) -> Tensor:
+    """Return ``out`` with the sum in it, or if it is sparse, a new tensor of its kind."""
+    dtype = _widest(out)
+    factors = weights.tolist() if weights.is_cpu else weights
+    terms = [(entry, factors[g]) for g, entry in enumerate(column) if entry is not None]
+    if out.is_sparse and all(entry.sparse_dim() == out.sparse_dim() for entry, _ in terms):
+        indices = torch.cat([entry.indices() for entry, _ in terms], 1)
+        values = torch.cat([entry.values().to(dtype) * factor for entry, factor in terms])
+        total = torch.sparse_coo_tensor(indices, values, out.shape, check_invariants=False)
+        return total.coalesce().to(out.dtype)
+    total = torch.zeros(out.shape, dtype=dtype, device=out.device)
+    for entry, factor in terms:
+        if entry.is_sparse or isinstance(factor, Tensor):
+            total += entry.to(dtype) * factor
+        else:
+            total.add_(entry, alpha=factor)
+    return total.to(out.dtype).to_sparse() if out.is_sparse else out.copy_(total)
+
+
+def product(weights: Tensor, stacked: Tensor, out: Tensor) -> Tensor:
+    """Return ``out`` with one weighted sum of the rows in each of its own."""
+    dtype, rows = _widest(out), stacked.reshape(len(stacked), stacked[0].numel())
+    weights, width = to_device(weights.to(dtype), out.device), max(_BLOCK_VALUES // len(rows), 1)
+    flat = (out if out.is_contiguous() else out.new_empty(out.shape)).view(len(out), rows.size(1))
+    for block, target in zip(rows.split(width, 1), flat.split(width, 1), strict=True):
+        # With `out`, autocast leaves the product alone.
+        target.copy_(torch.mm(weights, block.to(dtype), out=weights.new_empty(0)))
+    return out if out.is_contiguous() else out.copy_(flat.view(out.shape))
+
+
+def _widest(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.is_mps else torch.float64
+
+
 def _mean_and_weights(
     blocks: Blocks, classes: list[int], batches: list[int]
 ) -> tuple[Tensor, Tensor]:
@@ -166,5 +201,7 @@ def cell_ids(classes: list[int], batches: list[int]) -> list[int]:
 
 def cell_shares(cells: list[int]) -> list[float]:
     """Return each gradient's weight in the mean of its cell."""
-    sizes = Counter(cells)
+    sizes = [0] * len(cells)
+    for cell in cells:
+        sizes[cell] += 1
     return [1 / sizes[cell] for cell in cells]

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from floodingx_ext._accordance import plain
 from floodingx_ext._accordance.backend import Backend
 from floodingx_ext._accordance.checks import check_no_gradient_is_missing, check_shape
 from floodingx_ext._accordance.forms import Gradients, describe_type
+from floodingx_ext._accordance.slots import Slots
 
 
 def is_sharded(value: object) -> bool:
@@ -24,8 +26,8 @@ def holds_shards(gradients: Gradients) -> bool:
     return any(is_sharded(entry) for row in rows for entry in row)
 
 
-def _own_part(entry: Any, name: str, stacked: bool) -> Tensor:
-    """Return this rank's shard; nothing where another rank counts the same values."""
+def _own_part(entry: Any, name: str, stacked: bool, counts_once: bool) -> Tensor:
+    """Return this rank's shard; if it ``counts_once``, nothing where another rank has the same."""
     if any(placement.is_partial() for placement in entry.placements):
         raise ValueError(f"{name} is a DTensor of partial sums. Redistribute it to Shard first.")
     if stacked and any(placement.is_shard(0) for placement in entry.placements):
@@ -34,12 +36,12 @@ def _own_part(entry: Any, name: str, stacked: bool) -> Tensor:
     if hasattr(local, "wait"):  # the result of a collective that is still under way
         local = local.wait()
     places = zip(entry.placements, entry.device_mesh.get_coordinate(), strict=True)
-    if any(placement.is_replicate() and index > 0 for placement, index in places):
+    if counts_once and any(placement.is_replicate() and index > 0 for placement, index in places):
         return local.new_empty(len(local) if stacked else 1, 0)
     return local
 
 
-def _local_gradients(gradients: Gradients) -> tuple[Gradients, Any]:
+def _local_gradients(gradients: Gradients, counts_once: bool = True) -> tuple[Gradients, Any]:
     check_no_gradient_is_missing(gradients)
     mesh, columns = None, []
     for parameter in range(gradients.parameters):
@@ -60,9 +62,27 @@ def _local_gradients(gradients: Gradients) -> tuple[Gradients, Any]:
                     "Redistribute the gradients alike."
                 )
             check_shape(gradients, parameter, column, index, present[0])
-            local[index] = _own_part(entry, name, gradients.stacked)
+            local[index] = _own_part(entry, name, gradients.stacked, counts_once)
         columns.append(local)
     return gradients.with_columns(columns), mesh
+
+
+def local_shards(gradients: Gradients) -> Gradients:
+    return _local_gradients(gradients, counts_once=False)[0]
+
+
+def as_shards(sums: list[Tensor], slots: Slots, gradients: Gradients) -> list[Tensor]:
+    """Place sums of the local shards as the gradients are placed. No rank talks to another."""
+    shards = []
+    for place, local in zip(slots.places, sums, strict=True):
+        like = next(e for e in gradients.column(place // slots.rows) if e is not None)
+        shape = (slots.size, *like.shape[1:]) if slots.stacked else like.shape
+        whole = torch.empty(shape, device="meta")
+        options = {"shape": whole.shape, "stride": whole.stride()}
+        shards.append(
+            type(like).from_local(local.contiguous(), like.device_mesh, like.placements, **options)
+        )
+    return shards
 
 
 class Sharded:

@@ -9,7 +9,14 @@ import subprocess
 import pytest
 import torch
 
-from floodingx_ext import AccordanceTracker, accordance, cosine_matrix, gram, probe_accordance
+from floodingx_ext import (
+    AccordanceTracker,
+    accordance,
+    combine,
+    cosine_matrix,
+    gram,
+    probe_accordance,
+)
 from floodingx_ext._accordance import extension
 from tests import reference
 from tests.conftest import HAS_GPU, built
@@ -83,12 +90,15 @@ def test_gpu_graph_replays_on_new_values(count):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         value, cosines = accordance(grads, labels), cosine_matrix(grads)
+        total = combine(grads, cosines[0])
     for scale in (1, 1e30):  # the second needs the second pass
         for target, source in zip(grads, on_gpu(count), strict=True):
             torch._foreach_copy_(target, [tensor * scale for tensor in source])
         graph.replay()
         assert_near(value, reference.accordance(flatten(grads), labels))
         assert_near(cosines, reference.cosines(flatten(grads)))
+        expected = cosines[0].cpu().double() @ flatten(grads)
+        assert_near(flatten([total])[0] / scale, expected / scale, 2e-5)
 
 
 @needs_gpu

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from floodingx_ext import AccordanceTracker, accordance, cosine_matrix
+from floodingx_ext import AccordanceTracker, accordance, combine, cosine_matrix
 from floodingx_ext.__main__ import main
 from floodingx_ext._accordance import dispatch, extension
 from tests import reference
@@ -49,8 +49,22 @@ def rows(count, length):
     return torch.randn(length) + torch.randn(count, length)
 
 
+def check_sums():
+    many, parameter = rows(260, 3), torch.zeros(5000, requires_grad=True)
+    assert_near(combine(many, [1 / 260] * 260), many.double().mean(0))
+    flat, tracker = rows(4, 5000), AccordanceTracker()
+    for batch in flat.split(2):
+        combine(batch * 1e-30, [1e45, -1e45], add_to=parameter)
+        tracker.update(batch, [0, 1])
+    assert_near(parameter.grad / 1e15, (flat[::2] - flat[1::2]).sum(0), 1e-5)
+    assert_near(tracker.compute(), reference.accordance(flat, [0, 1, 0, 1], [0, 0, 1, 1]))
+    narrow = flat.bfloat16()
+    assert_near(combine(narrow[:1], [1.5]), narrow[0] * 1.5, 0)
+
+
 def reach_every_loop(machine, **options):
     machine(most_blocks=1, **options)  # one block goes round each loop again and again
+    check_sums()
     check_values(rows(3, 50)[:, :37])
     for count in (2, 5, 9):
         check_values(rows(count, 20_000))

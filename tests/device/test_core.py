@@ -14,6 +14,7 @@ from floodingx_ext import (
     Flooding,
     accordance,
     class_gradients,
+    combine,
     cosine_matrix,
     flood,
     gram,
@@ -67,6 +68,32 @@ def test_the_functions_follow_the_definition(device, monkeypatch, is_spread, cop
         value = accordance(moved, labels, batches=batches)
         reference.assert_near(value, reference.accordance(flat, labels, batches))
         assert value.device == device
+
+
+@pytest.mark.parametrize("is_spread", [False, True])
+def test_weighted_sums_and_derivatives_stay_on_their_devices(device, is_spread):
+    grads, weights = reference.random_grads(3, [(3, 5), (7,), (9,)]), [0.5, -2.0, 1.0]
+    places = [device, torch.device("cpu"), device] if is_spread else [device] * 3
+    moved = [[t.to(p).clone() for p, t in zip(places, row, strict=True)] for row in grads]
+    flat, on_device = reference.flatten(grads), torch.tensor(weights, device=device)
+    parameters = [torch.zeros_like(tensor, requires_grad=True) for tensor in moved[0]]
+    for given in (weights, on_device, list(on_device)):
+        waits = waits_of(lambda: combine(moved, given, add_to=parameters))  # noqa: B023
+        assert waits == 0 or is_spread
+        total = combine(moved, given)
+        assert [tensor.device for tensor in total] == places
+        reference.assert_near(reference.flatten([total])[0], flat.new_tensor(weights) @ flat)
+    added = reference.flatten([[parameter.grad for parameter in parameters]])[0]
+    reference.assert_near(added, 3 * flat.new_tensor(weights) @ flat, 1e-5)
+    stacked = combine(flat.float().to(device), on_device)
+    reference.assert_near(stacked, flat.new_tensor(weights) @ flat)
+
+    leaves = [[tensor.requires_grad_() for tensor in row] for row in moved]
+    value = accordance(leaves, [0, 1, 0], differentiable=True)
+    assert value.device == device
+    value.backward()
+    reference.cosines(flat.requires_grad_())[::2, 1].mean().backward()
+    reference.assert_near(reference.flatten([[t.grad for t in row] for row in leaves]), flat.grad)
 
 
 def test_one_parameter_on_two_devices_is_refused(device):

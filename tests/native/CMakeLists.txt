@@ -35,7 +35,7 @@ endif()
 
 # The same with planted faults, which the tests switch on one at a time and must each catch.
 set(faulty ${CMAKE_CURRENT_BINARY_DIR}/faulty)
-set(mutated device.cuh products.cuh sweep.cuh one_tile.cuh cuda_backend.cu)
+set(mutated add.cuh device.cuh products.cuh sweep.cuh one_tile.cuh cuda_backend.cu)
 foreach(name IN LISTS mutated)
   file(READ ${csrc}/cuda/${name} source_${name})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${csrc}/cuda/${name})
@@ -65,6 +65,11 @@ plant(sweep.cuh "total += dots.sum" "total = dots.sum")
 plant(sweep.cuh "sum += partial[i]" "sum = partial[i]")
 plant(sweep.cuh "at += gridDim.x * kWarps * kLength" "at += 1 << 30")
 plant(sweep.cuh "static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x" "threadIdx.x")
+plant(sweep.cuh "threadIdx.x + static_cast<int64_t>(blockIdx.x) * blockDim.x" "threadIdx.x")
+plant(sweep.cuh "size < 0x1p-100 || size > 0x1p100" "false")
+plant(add.cuh "cell[i] = 0" "cell[i]")
+plant(add.cuh "bits + 0x7fff + (bits >> 16 & 1)" "bits")
+plant(add.cuh "values[i + j] + widened(run[j])" "values[i + j]")
 
 # Faults that only the stand-in for CUDA shows, numbered as tests/standin/test_cuda.py expects.
 set(fault 100)

@@ -30,10 +30,6 @@ struct alignas(16) uint4 {
   uint32_t x, y, z, w;
 };
 
-struct alignas(16) float4 {
-  float x, y, z, w;
-};
-
 void __syncthreads();
 double exchange_in_warp(double value, int lane_mask);
 
@@ -63,7 +59,23 @@ inline double __hiloint2double(int high, int low) {
   return value;
 }
 
+inline uint32_t __float_as_uint(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
 inline uint16_t __ushort_as_half(uint16_t bits) { return bits; }
+inline uint16_t __half_as_ushort(uint16_t bits) { return bits; }
+
+inline uint16_t __float2half_rn(float value) {
+  const float magnitude = std::fabs(value);
+  const int sign = std::signbit(value) << 15;
+  if (!(magnitude < 65520)) return static_cast<uint16_t>(sign | (value != value ? 0x7e00 : 0x7c00));
+  const int exponent = magnitude < 0x1p-14f ? -14 : std::ilogb(magnitude);
+  const int units = static_cast<int>(std::nearbyint(std::ldexp(magnitude, 10 - exponent)));
+  return static_cast<uint16_t>(sign | ((exponent + 14) * 1024 + units));
+}
 
 inline float __half2float(uint16_t bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;

@@ -37,7 +37,7 @@ long double largest_error(DType dtype, int64_t count, int64_t length, double sca
   std::vector<float> sums(2 * length);
   std::vector<int64_t> classes(count);
   Operands operands;
-  operands.count = count, operands.parameters = 1, operands.classes = 2;
+  operands.count = count, operands.parameters = 1, operands.outputs = 2;
   operands.has_float64 = dtype == DType::kFloat64;
   operands.segments = {{length, 0, 0, 0, 0, dtype}};
   operands.sums = {sums.data(), sums.data() + length};

@@ -9,7 +9,7 @@ import warnings
 import pytest
 import torch
 
-from floodingx_ext import AccordanceTracker, accordance, cosine_matrix, gram
+from floodingx_ext import AccordanceTracker, accordance, combine, cosine_matrix, gram
 from floodingx_ext.__main__ import main
 from floodingx_ext._accordance import dispatch, extension
 from tests import reference, standin
@@ -52,6 +52,7 @@ def test_calls_run_where_the_tensors_are_and_do_not_wait(current, index, on_side
     with torch.cuda.stream(stream), torch.cuda.device(current):
         before = counters()
         results = accordance(grads, labels), gram(grads), cosine_matrix(grads)
+        results += combine(grads, labels)[0], combine(grads, results[2][0])[0]
         assert counters() == before
         tracker.update(grads, labels)
         assert standin.waits() == before[0]
@@ -64,6 +65,8 @@ def test_calls_run_where_the_tensors_are_and_do_not_wait(current, index, on_side
     assert_near(results[0], reference.accordance(flat, labels))
     assert_near(results[1], flat @ flat.T, 1e-3)
     assert_near(results[2], reference.cosines(flat))
+    for total, weights in zip(results[3:], (labels, reference.cosines(flat)[0]), strict=True):
+        assert_near(total, torch.as_tensor(weights).double() @ flat[:, :1100], 1e-5)
     batches = [0] * count + [1] * count
     expected = reference.accordance(flatten(grads + later), labels * 2, batches)
     assert_near(tracker.compute(), expected)

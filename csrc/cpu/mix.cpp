@@ -1,0 +1,45 @@
+#include "mix.h"
+
+#include <algorithm>
+
+#include "products.h"
+#include "threads.h"
+
+namespace floodingx::cpu {
+namespace {
+
+constexpr int64_t kCachedValues = 1 << 15;  // of all gradients, while several sums read them
+
+void mix_slice(const Operands& operands, Mixture mixture, const Segment& segment, int64_t first,
+               int64_t length, std::vector<Row>& rows) {
+  rows.clear();
+  for (int64_t g = 0; g < operands.count; ++g) {
+    if (const void* data = address_of(operands, segment, g, first)) rows.push_back({data, g, 1, 0});
+  }
+  for (int64_t k = 0; k < operands.outputs; ++k) {
+    char* sum = static_cast<char*>(operands.sums[segment.parameter * operands.outputs + k]);
+    if (!sum) continue;
+    for (Row& row : rows) row.weight = mixture.weights[k * operands.count + row.gradient];
+    kernels().weighted_sum(
+        {rows.data(), static_cast<int64_t>(rows.size()), length, segment.dtype},
+        {sum + (segment.offset + first) * size_of(segment.dtype), segment.dtype, mixture.adds});
+  }
+}
+
+}  // namespace
+
+void mix(const Operands& operands, Mixture mixture) {
+  const Plan plan = make_plan(operands, false, {32, 16384, 256});
+  const int64_t chunk = operands.outputs == 1 ? plan.stripe_length
+                                              : ceil_div(kCachedValues / 256, operands.count) * 256;
+  run_tasks(plan.stripes, value_count(operands), [&](int64_t stripe) {
+    std::vector<Row> rows;
+    for_each_slice(plan, stripe, [&](const Segment& segment, int64_t first, int64_t length) {
+      for (int64_t done = 0; done < length; done += chunk) {
+        mix_slice(operands, mixture, segment, first + done, std::min(chunk, length - done), rows);
+      }
+    });
+  });
+}
+
+}  // namespace floodingx::cpu

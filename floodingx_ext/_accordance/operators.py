@@ -1,0 +1,161 @@
+"""The operations as torch.library operators, which torch.compile keeps whole in its graph.
+
+This module is imported when the first call is traced, so eager code never pays for it. Each
+operator takes the tensors and the fields of their Slots.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floodingx_ext._accordance import derivatives, dispatch, plain, sums
+from floodingx_ext._accordance.slots import Slots
+from floodingx_ext._utils import float64_device
+
+
+def _slots(places: list[int], size: int, parameters: int, stacked: bool) -> Slots:
+    return Slots(places, size, parameters, stacked, range(parameters))
+
+
+def fields(slots: Slots) -> tuple[list[int], int, int, bool]:
+    return slots.places, slots.size, slots.parameters, slots.stacked
+
+
+@torch.library.custom_op("floodingx_ext::gram", mutates_args=())
+def gram(
+    tensors: list[Tensor],
+    places: list[int],
+    size: int,
+    parameters: int,
+    stacked: bool,
+    per_parameter: bool,
+) -> Tensor:
+    with torch.no_grad():
+        gradients = _slots(places, size, parameters, stacked).filled(tensors)
+        return dispatch.matrix(gradients, False, per_parameter).clone()
+
+
+@torch.library.custom_op("floodingx_ext::cosine_matrix", mutates_args=())
+def cosine_matrix(
+    tensors: list[Tensor],
+    places: list[int],
+    size: int,
+    parameters: int,
+    stacked: bool,
+    per_parameter: bool,
+) -> Tensor:
+    with torch.no_grad():
+        gradients = _slots(places, size, parameters, stacked).filled(tensors)
+        return dispatch.matrix(gradients, True, per_parameter)
+
+
+@torch.library.custom_op("floodingx_ext::accordance", mutates_args=())
+def accordance(
+    tensors: list[Tensor],
+    places: list[int],
+    size: int,
+    parameters: int,
+    stacked: bool,
+    classes: list[int],
+    batches: list[int],
+) -> Tensor:
+    with torch.no_grad():
+        gradients = _slots(places, size, parameters, stacked).filled(tensors)
+        return dispatch.accordance(gradients, classes, batches)
+
+
+@torch.library.custom_op("floodingx_ext::combine", mutates_args=())
+def combine(
+    tensors: list[Tensor],
+    places: list[int],
+    size: int,
+    parameters: int,
+    stacked: bool,
+    weights: Tensor,
+    wanted: list[int],
+) -> list[Tensor]:
+    with torch.no_grad():
+        gradients = _slots(places, size, parameters, stacked).filled(tensors)
+        outputs = _slots(wanted, len(weights), parameters, stacked)
+        return sums.weighted_sums(gradients, weights, outputs)
+
+
+def _matrix_shape(places: Any, size: int, parameters: int, stacked: Any, each: bool) -> list[int]:
+    return [parameters, size, size] if each else [size, size]
+
+
+def _new_cosines(tensors: list[Tensor], shape: list[int]) -> Tensor:
+    dtype = torch.float64 if plain.has_float64([tensors]) else torch.float32
+    return tensors[0].new_empty(shape, dtype=dtype)
+
+
+@gram.register_fake
+def _(tensors: list[Tensor], *options: Any) -> Tensor:
+    device = float64_device(tensors[0].device)
+    return torch.empty(_matrix_shape(*options), dtype=torch.float64, device=device)
+
+
+cosine_matrix.register_fake(lambda tensors, *rest: _new_cosines(tensors, _matrix_shape(*rest)))
+accordance.register_fake(lambda tensors, *_: _new_cosines(tensors, []))
+
+
+@combine.register_fake
+def _(tensors: list[Tensor], *options: Any) -> list[Tensor]:
+    *given, weights, wanted = options
+    outputs = _slots(wanted, weights.size(0), *given[2:])
+    return sums.new_sums(_slots(*given).filled(tensors), outputs)
+
+
+def traced_gram(tensors: Sequence[Tensor], slots: Slots, per_parameter: bool) -> Tensor:
+    result: Tensor = gram(list(tensors), *fields(slots), per_parameter)
+    return result
+
+
+def traced_combine(
+    tensors: Sequence[Tensor], slots: Slots, weights: Tensor, wanted: Slots
+) -> list[Tensor]:
+    result: list[Tensor] = combine(list(tensors), *fields(slots), weights, wanted.places)
+    return result
+
+
+_TRACED = derivatives.Operations(traced_gram, traced_combine)
+
+
+def _save_for_gram(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.slots = _slots(*inputs[1:5])
+    ctx.save_for_backward(*inputs[0])
+
+
+def _gram_backward(ctx: Any, outer: Tensor) -> tuple[Any, ...]:
+    return derivatives.gram_backward(_TRACED, ctx.saved_tensors, ctx.slots, outer), *[None] * 5
+
+
+def _save_for_combine(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    tensors, *given, weights, wanted = inputs
+    ctx.slots, ctx.wanted = _slots(*given), _slots(wanted, weights.size(0), *given[2:])
+    ctx.save_for_backward(weights, *tensors)
+
+
+def _combine_backward(ctx: Any, outer: list[Tensor]) -> tuple[Any, ...]:
+    by_weights, by_tensors = derivatives.combine_backward(
+        _TRACED, ctx.saved_tensors, ctx.slots, ctx.wanted, outer, ctx.needs_input_grad[5]
+    )
+    return by_tensors, *[None] * 4, by_weights, None
+
+
+gram.register_autograd(_gram_backward, setup_context=_save_for_gram)
+combine.register_autograd(_combine_backward, setup_context=_save_for_combine)
+
+
+# So that it runs, once, while the call is traced.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn_of_history() -> None:
+    dispatch.warn_of_history()
+
+
+def detached(tensors: Sequence[Tensor], *, warns: bool = True) -> list[Tensor]:
+    if warns and torch.is_grad_enabled() and any(map(dispatch.has_history, tensors)):
+        _warn_of_history()
+    return [tensor.detach() for tensor in tensors]

@@ -1,0 +1,118 @@
+"""The operators under torch.compile."""
+
+import copy
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from floodingx_ext import accordance, combine, cosine_matrix, gram
+from tests import reference
+from tests.reference import assert_near, flatten, random_grads
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning")]
+
+# The default traces forward and backward as "inductor" does, but spares its minutes of C++.
+COMPILER = os.environ.get("FLOODINGX_TEST_COMPILER", "aot_eager")
+
+
+def whole(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend=COMPILER, fullgraph=True)
+
+
+@pytest.mark.parametrize("form", ["lists", "dicts", "stacked"])
+def test_every_function_traces_whole(form):
+    labels, batches, weights = ["a", "b", "a", "b"], [0, 0, 1, 1], [1.0, -2.0, 0.5, 3.0]
+
+    @whole
+    def measure(grads):
+        dots = gram(grads)
+        return (
+            dots,
+            cosine_matrix(grads, per_parameter=True),
+            accordance(grads, labels, batches=batches),
+            combine(grads, weights),
+            combine(grads, dots[0] / dots[0, 0]),
+        )
+
+    for length in (5, 6) if form == "stacked" else (5,):  # a second size is traced as a symbol
+        lists = random_grads(4, [(length, 2), (3,)])
+        flat = flatten(lists)
+        grads = {
+            "lists": [[*gradient, None] for gradient in lists],
+            "dicts": [dict(enumerate(gradient)) for gradient in lists],
+            "stacked": dict(enumerate(map(torch.stack, zip(*lists, strict=True)))),
+        }[form]
+        dots, cosines, value, total, by_tensor = measure(grads)
+        assert_near(dots, flat @ flat.T, 1e-5)
+        assert_near(cosines[1], reference.cosines(flat[:, -3:]))
+        assert_near(value, reference.accordance(flat, labels, batches))
+        assert_near(flatten([[total[0], total[1]]])[0], flat.new_tensor(weights) @ flat, 1e-5)
+        assert_near(by_tensor[1], flat @ flat[0] / (flat[0] @ flat[0]) @ flat[:, -3:], 1e-5)
+
+
+def test_add_to_traces_whole():
+    model, grads = nn.Linear(3, 2), random_grads(2, [(2, 3), (2,)])
+    step = whole(lambda grads: combine(grads, [1, -1], add_to=model))
+    for calls in (1, 2):
+        step(grads)
+        assert_near(model.weight.grad, calls * (grads[0][0] - grads[1][0]))
+
+
+def test_a_traced_call_warns_of_dropped_history_once():
+    measure, flat = whole(lambda x: gram(x * 2)), torch.ones(2, 3, requires_grad=True)
+    with pytest.warns(UserWarning, match="differentiable=True") as caught:
+        results = [measure(flat), measure(flat)]
+    assert len(caught) == 1
+    assert not results[0].requires_grad
+
+
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_the_operators_pass_opcheck(is_stacked):
+    from floodingx_ext._accordance import operators
+
+    def given(requires_grad):
+        tensors = [torch.randn(2, 4, 3).mT, torch.randn(2, 5).double()]
+        tensors = tensors if is_stacked else [*tensors[0], tensors[1][1].clone()]
+        tensors = [t.clone().requires_grad_(requires_grad) for t in tensors]
+        return tensors, [0, 2] if is_stacked else [0, 1, 5], 2, 3, is_stacked
+
+    weights = torch.randn(1, 2, dtype=torch.float64, requires_grad=True)
+    torch.library.opcheck(operators.gram, (*given(True), is_stacked))
+    torch.library.opcheck(operators.combine, (*given(True), weights, [0, 2]))
+    torch.library.opcheck(operators.cosine_matrix, (*given(False), not is_stacked))
+    torch.library.opcheck(operators.accordance, (*given(False), [0, 1], []))
+
+
+def test_a_compiled_training_step_with_accordance_as_a_regulariser():
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
+    x, y = torch.randn(2, 5, 4), torch.arange(2)[:, None].expand(2, 5)  # by class
+
+    def loss_of(parameters, x, y):
+        return F.cross_entropy(torch.func.functional_call(model, parameters, x), y)
+
+    def objective(parameters):
+        pairs = [torch.func.grad_and_value(loss_of)(parameters, x[c], y[c]) for c in (0, 1)]
+        grads, losses = zip(*pairs, strict=True)
+        return sum(losses) / 2 - 0.5 * accordance(grads, [0, 1], differentiable=True)
+
+    def by_definition(parameters):
+        losses = [loss_of(parameters, x[c].double(), y[c]) for c in (0, 1)]
+        grads = [torch.autograd.grad(v, [*parameters.values()], create_graph=True) for v in losses]
+        return sum(losses) / 2 - 0.5 * reference.cosines(flatten(grads))[0, 1]
+
+    def trained(function, dtype=torch.float32):
+        parameters = dict(copy.deepcopy(model).to(dtype).named_parameters())
+        optimizer = torch.optim.SGD(parameters.values(), lr=0.5)
+        for _ in range(3):
+            optimizer.zero_grad()
+            function(parameters).backward()
+            optimizer.step()
+        return flatten([list(parameters.values())]).detach()
+
+    expected = trained(by_definition, torch.float64)
+    assert_near(trained(objective), expected, 1e-5)
+    assert_near(trained(whole(objective)), expected, 1e-5)

@@ -1,0 +1,143 @@
+"""differentiable=True, against finite differences and against autograd on the definition."""
+
+import warnings
+
+import pytest
+import torch
+
+from floodingx_ext import accordance, combine, cosine_matrix, gram
+from tests import reference
+from tests.reference import alternating, assert_near, random_grads
+
+LABELS, BATCHES = [0, 1, 0, 1], [0, 0, 1, 1]
+FUNCTIONS = {
+    "gram": gram,
+    "cosines": cosine_matrix,
+    "each gram": lambda grads, **options: gram(grads, per_parameter=True, **options),
+    "each cosines": lambda grads, **options: cosine_matrix(grads, per_parameter=True, **options),
+    "accordance": lambda grads, **options: accordance(grads, [0, 1, 1, 2], **options),
+    "batched": lambda grads, **options: accordance(grads, LABELS, batches=BATCHES, **options),
+}
+
+
+def leaves(*shapes):
+    return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+
+def listed(a, b):
+    return [[a[0], None, b[0]], [a[1].T.contiguous().T, None, None], [a[2], None, b[2]],
+            [None, None, b[3]]]  # fmt: skip
+
+
+def stacked(a, b):
+    return {"a": a, "unused": None, "b": b}
+
+
+@pytest.mark.parametrize("form", [listed, stacked])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_first_and_second_derivatives_match_finite_differences(name, form):
+    def function(a, b):
+        return FUNCTIONS[name](form(a, b), differentiable=True)
+
+    inputs = leaves((4, 2, 2), (4, 3))
+    with torch.no_grad():
+        assert_near(function(*inputs), FUNCTIONS[name](form(*inputs)), 1e-12)
+    assert torch.autograd.gradcheck(function, inputs)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("form", [listed, stacked])
+def test_a_weighted_sum_has_derivatives_by_gradients_and_weights(form):
+    def function(a, b, weights):
+        total = combine(form(a, b), weights, differentiable=True)
+        return tuple(total[key] for key in ((0, 2) if form is listed else "ab"))
+
+    inputs = leaves((4, 2, 2), (4, 3), (4,))
+    assert torch.autograd.gradcheck(function, inputs)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+
+
+def by_definition(flat):
+    flat = flat.detach().cpu().double().requires_grad_()
+    return torch.autograd.grad(reference.cosines(flat)[0::2, 1::2].mean(), flat)[0]
+
+
+@pytest.mark.parametrize(("count", "length"), [(2, 40_000), (5, 1100), (20, 70)])
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_the_derivative_of_accordance_on_every_path(backend, count, length, is_stacked):
+    flat = torch.randn(length) + torch.randn(count, length)
+    flat[0] *= 1e-30
+    flat[1] *= 1e30
+    flat.requires_grad_()
+    grads = flat if is_stacked else [row.split(length // 3) for row in flat]
+    value = accordance(grads, alternating(count), differentiable=True)
+    assert (value.dtype, value.device) == (torch.float32, flat.device)
+    value.backward()
+    lengths = flat.detach().cpu().double().norm(dim=1, keepdim=True)
+    assert_near(flat.grad.cpu() * lengths, by_definition(flat) * lengths, 2e-7)
+
+
+def test_each_derivative_has_the_dtype_of_its_tensor(backend):
+    rows = [torch.randn(50).to(d).requires_grad_() for d in (torch.bfloat16, torch.float32)]
+    accordance(rows, [0, 1], differentiable=True).backward()
+    expected = by_definition(torch.stack(rows))
+    assert rows[0].grad.dtype == torch.bfloat16
+    assert_near(rows[0].grad, expected[0], 5e-4)
+    assert_near(rows[1].grad, expected[1])
+
+
+def test_a_zero_gradient_has_derivative_zero_and_nan_spreads():
+    flat = torch.tensor([[0.0, 0.0], [1.0, 0.0], [1.0, 1.0]], requires_grad=True)
+    accordance(flat, [0, 1, 0], differentiable=True).backward()
+    assert_near(flat.grad, torch.tensor([[0, 0], [0, 2], [1, -1]]) / 32**0.5)
+    flat = torch.tensor([[torch.inf, 0.0], [1.0, 0.0]], requires_grad=True)
+    value = accordance(flat, [0, 1], differentiable=True)
+    value.backward()
+    assert value.isnan()
+    assert flat.grad.isnan().all()  # so that a GradScaler skips the step
+
+
+def test_only_the_inputs_are_saved_and_changing_one_is_noticed():
+    grads = [[t.requires_grad_() * 1 for t in row] for row in random_grads(3, [(50,), (7, 9)])]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        accordance(grads, [0, 1, 1], differentiable=True)
+    large = [tensor.data_ptr() for tensor in saved if tensor.numel() > 9]
+    assert sorted(large) == sorted(tensor.data_ptr() for row in grads for tensor in row)
+
+    value = gram(grads, differentiable=True).sum()
+    grads[1][0].mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        value.backward()
+
+
+def test_accordance_inside_torch_func_grad():
+    flat = torch.randn(4, 9)
+    found = torch.func.grad(lambda x: accordance(x, LABELS, differentiable=True))(flat)
+    assert_near(found, by_definition(flat))
+
+
+@pytest.mark.parametrize("path", ["native", "mended"])
+@pytest.mark.parametrize(
+    "function", [gram, cosine_matrix, FUNCTIONS["batched"], lambda x: combine(x, [1] * 4)[0]]
+)
+def test_dropping_history_draws_one_warning(function, path):
+    leaf = torch.randn(4, 6, requires_grad=True)
+    rows = [[row if path == "native" else row[::2]] for row in (*leaf.detach()[:3], leaf[3])]
+    with pytest.warns(UserWarning, match="differentiable=True") as caught:
+        assert not function(rows).requires_grad
+    assert [warning.filename for warning in caught] == [__file__]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        function([[row.clone().requires_grad_()] for row in leaf.detach()])
+        with torch.no_grad():
+            function(rows)
+
+
+def test_bad_input_is_named_when_differentiable_too():
+    with pytest.raises(ValueError, match=r"grads\[1\]\['w'\] has shape \(3,\)"):
+        gram([{"w": torch.ones(2)}, {"w": torch.ones(3)}], differentiable=True)
+    with pytest.raises(ValueError, match="unless it is differentiable"):
+        accordance(torch.ones(8194, 1), alternating(8194), differentiable=True)
+    with pytest.raises(ValueError, match="excludes differentiable=True"):
+        combine(torch.ones(1, 1), [1], add_to=torch.nn.Linear(1, 1), differentiable=True)
