@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from floodingx_ext._training import Flooding, fixed_level, probe_interval
+from floodingx_ext._training import Flooding, fixed_level, usual_interval
 from floodingx_ext._utils import private
 
 __all__ = ["FloodingCallback"]
@@ -34,6 +34,7 @@ class FloodingCallback(Callback):  # type: ignore[misc]
         self.flooding: Flooding | None = None
         self._loaded: dict[str, Any] | None = None
         self._losses: list[Tensor] = []
+        self._accumulation = 0
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if not module.automatic_optimization or "DeepSpeed" in type(trainer.strategy).__name__:
@@ -59,14 +60,17 @@ class FloodingCallback(Callback):  # type: ignore[misc]
         self.flooding = Flooding(module, self._level, loss_fn=loss_fn, **options)
         if state:
             self.flooding.load_state_dict(state)
-        self._loaded, self._losses = None, []
+        self._loaded, self._losses, self._accumulation = None, [], 0
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         # Not once at the start: a GradientAccumulationScheduler sets the factor in each epoch.
+        if self._accumulation == trainer.accumulate_grad_batches:
+            return
+        self._accumulation = trainer.accumulate_grad_batches
         prober = self.flooding and self.flooding._prober
         batches = trainer.num_training_batches
         if prober and self._options.get("probe_every") is None and isinstance(batches, int):
-            prober.interval = probe_interval(batches // trainer.accumulate_grad_batches)
+            prober.interval = usual_interval(batches, len(prober.batches), self._accumulation)
 
     def on_before_backward(self, trainer: Trainer, _: LightningModule, loss: Tensor) -> None:
         # Lightning has already divided the loss for accumulation, and scaled it for float16.

@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from hypothesis import strategies as st
 
 CLASS_WEIGHTS = torch.tensor([1.0, 9.0, 0.0])
 
@@ -31,3 +32,33 @@ UNREADABLE = {
     "sum": lambda z, y, w: F.cross_entropy(z, y, reduction="sum"),
     "root": lambda z, y, w: z.square().mean().sqrt(),
 }
+
+TERMS = [
+    lambda z, y, w: per_row(z, y),
+    lambda z, y, w: per_row(z, y) * w,
+    lambda z, y, w: per_row(z, y) * w / w.mean(),
+    lambda z, y, w: (z - z.mean(0)).square().sum(1),
+    lambda z, y, w: per_row(z @ z.T, torch.arange(len(z))),
+]
+REDUCTIONS = [
+    lambda t, y, w: t.mean(),
+    lambda t, y, w: t.sum(),
+    lambda t, y, w: t.sum() / 4,
+    lambda t, y, w: t.sum() / len(t),
+    lambda t, y, w: t.sum() / w.sum(),
+    lambda t, y, w: t.sum() / w.mean(),
+    lambda t, y, w: t.sum() / len(t) ** 0.5,
+    lambda t, y, w: t.sum() / (y > 0).sum().clamp(min=1),
+    lambda t, y, w: t.mean() * w.mean(),
+    lambda t, y, w: t.topk((len(t) + 1) // 2).values.mean(),
+    lambda t, y, w: t[y >= 0].mean(),
+    lambda t, y, w: t.mean().log1p(),
+]
+
+
+@st.composite
+def generated_losses(draw):
+    """One or two reductions of terms for each row, with constant factors."""
+    part = st.tuples(st.sampled_from([1, 0.3, -2]), *map(st.sampled_from, (TERMS, REDUCTIONS)))
+    parts = draw(st.lists(part, min_size=1, max_size=2))
+    return lambda z, y, w: sum(c * reduce(term(z, y, w), y, w) for c, term, reduce in parts)

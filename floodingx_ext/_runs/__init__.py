@@ -4,7 +4,7 @@ from floodingx_ext._runs.models import (
     DEFAULT_LENGTH,
     UNLIMITED,
     Batch,
-    ensure_padding,
+    make_ready,
     model_inputs,
     quiet_transformers,
     token_limit,

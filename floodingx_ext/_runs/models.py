@@ -41,7 +41,9 @@ def quiet_transformers() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def ensure_padding(model: Any, tokenizer: Any) -> None:
+def make_ready(model: Any, tokenizer: Any) -> None:
+    if getattr(model, "use_kernels", False):  # or a model on a GPU would fetch code from the hub
+        model.set_use_kernels(False)
     if tokenizer.pad_token is None:  # GPT-2 and its kin
         tokenizer.pad_token = tokenizer.eos_token
     if getattr(model.config, "pad_token_id", None) is None:

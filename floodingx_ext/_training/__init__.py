@@ -1,11 +1,21 @@
 """Floods a training loop, and finds its flood level."""
 
-from floodingx_ext._training.by_class import ClassGradients, class_gradients
-from floodingx_ext._training.denominators import Denominator, check_joinable, read_denominator
+from floodingx_ext._training.additivity import Checks, parts_add_up
+from floodingx_ext._training.batches import LabelField, labels_of, take_rows
+from floodingx_ext._training.by_class import class_gradients, rows_by_class
+from floodingx_ext._training.denominators import Denominator, are_alike, read_loss
 from floodingx_ext._training.flooding import Flooding, fixed_level
 from floodingx_ext._training.level_search import LevelResult, LevelSearch, Reading
 from floodingx_ext._training.loss import flood
-from floodingx_ext._training.parameters import Patterns
+from floodingx_ext._training.parameters import Patterns, trainable_parameters
 from floodingx_ext._training.plots import draw_search
 from floodingx_ext._training.probe import Probe, probe_accordance
-from floodingx_ext._training.prober import PROBE_BATCHES, Prober, ShuffledRows, probe_interval
+from floodingx_ext._training.prober import (
+    PROBE_BATCHES,
+    Prober,
+    ShuffledRows,
+    probe_interval,
+    usual_interval,
+)
+from floodingx_ext._training.split import ClassGradients
+from floodingx_ext._training.traceless import buffers_kept, random_state_kept

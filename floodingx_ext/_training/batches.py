@@ -3,29 +3,48 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from floodingx_ext._accordance import Label, read_labels
+from floodingx_ext._accordance import Label, Labels, read_labels
 from floodingx_ext._utils import to_device
 
+LabelField: TypeAlias = str | int | Callable[[Any], Labels] | None
 
-def labels_of(batch: Any, index: int) -> list[Label]:
-    return read_labels(_label_field(batch, index), f"The labels of batches[{index}]")
+_ADVICE = "Pass labels= with the key, the position or a function that gives each row's class."
 
 
-def _label_field(batch: Any, index: int) -> Any:
+def labels_of(batch: Any, index: int, field: LabelField = None) -> list[Label]:
+    labels = field(batch) if callable(field) else _label_field(batch, index, field)
+    try:
+        return read_labels(labels, f"The labels of batches[{index}]")
+    except TypeError as error:
+        raise TypeError(f"{error} {_ADVICE}") from None
+
+
+def _label_field(batch: Any, index: int, field: str | int | None) -> Any:
     fields = _fields(batch)
-    for key in ("labels", "label"):
-        if fields is not None and key in fields:
-            return fields[key]
-    if isinstance(batch, (tuple, list)) and len(batch) > 1:
-        return batch[-1]
+    found = f"is a {type(batch).__name__}"
+    if fields is not None:
+        for key in ("labels", "label") if field is None else (field,):
+            if key in fields:
+                return fields[key]
+        found = f"has the fields {', '.join(map(repr, fields))}"
+    elif isinstance(batch, (tuple, list)):
+        if isinstance(field, str) and field in getattr(batch, "_fields", ()):
+            return getattr(batch, field)
+        if field is None and len(batch) > 1:
+            return batch[-1]
+        if isinstance(field, int) and -len(batch) <= field < len(batch):
+            return batch[field]
+        found = f"has {len(batch)} items"
+    if field is not None:
+        raise ValueError(f"labels is {field!r}, but batches[{index}] {found}.")
     raise TypeError(
-        f"batches[{index}] has no labels. A batch is a dict or dataclass with the field 'labels' "
-        "or 'label', or a tuple whose last item is the labels."
+        f"batches[{index}] has no labels in a field 'labels' or 'label', or as the last item of a "
+        f"tuple: it {found}. {_ADVICE}"
     )
 
 

@@ -1,214 +1,25 @@
-"""One gradient per class, and the flooded training step that they add up to."""
+"""Takes one gradient per class of a batch, and finds out whether they add up to the batch's."""
 
+import contextlib
 import dataclasses
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from floodingx_ext._accordance import Label, Labels, read_labels
-from floodingx_ext._training.denominators import (
-    IGNORED,
-    Denominator,
-    add_up,
-    check_joinable,
-    read_denominator,
-    total_of,
-)
+from floodingx_ext._training.additivity import Checks, parts_add_up
+from floodingx_ext._training.denominators import Denominator, are_alike, is_total_of, read_loss
+from floodingx_ext._training.graph import gradient_of, operations_of, uses_batch_statistics
 from floodingx_ext._training.parameters import Parameters, trainable_parameters
-from floodingx_ext._utils import (
-    Group,
-    check_loss,
-    checked_level,
-    ddp_without_collectives,
-    resolve_group,
-    sum_numbers,
-    sum_over_ranks,
-)
-
-_Row: TypeAlias = Sequence[Tensor | None]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Part:
-    """The mean loss over some rows, and its gradient."""
-
-    rows: int
-    denominator: Denominator | None
-    loss: Tensor
-    gradient: _Row
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class ClassGradients:
-    """What :func:`class_gradients` returns. Add micro-batches with ``+`` or ``sum``."""
-
-    _classes: dict[Label, _Part]  # sorted, and with the ignored rows as a class
-    _whole: _Part | None  # only where the classes do not add up to it
-    _parameters: dict[Any, Tensor]
-    _ddp: DistributedDataParallel | None
-
-    @property
-    def labels(self) -> list[Label]:
-        """The classes that count in the loss, sorted."""
-        return [
-            label
-            for label, part in self._classes.items()
-            if label != IGNORED and not _is_weightless(part.denominator)
-        ]
-
-    @property
-    def counts(self) -> list[int]:
-        """The number of rows of each label."""
-        return [self._classes[label].rows for label in self.labels]
-
-    @property
-    def grads(self) -> list[Any]:
-        """One gradient per label: dicts where the parameters came with names, else lists."""
-        rows = [self._classes[label].gradient for label in self.labels]
-        if isinstance(next(iter(self._parameters)), str):
-            return [dict(zip(self._parameters, row, strict=True)) for row in rows]
-        return [list(row) for row in rows]
-
-    @property
-    def loss(self) -> Tensor:
-        """The mean over this process's rows, unflooded and unscaled."""
-        return _mean_loss(self._parts)
-
-    @property
-    def _parts(self) -> list[_Part]:
-        return [self._whole] if self._whole else list(self._classes.values())
-
-    def backward(self, flood_level: float | None = None, *, process_group: Group = None) -> Tensor:
-        """Add to ``.grad`` what ``flood(loss, flood_level).backward()`` would; return the raw loss.
-
-        On several processes every rank must call this. The loss is then the mean over all ranks'
-        rows, and every rank gets the same gradient. ``process_group=False`` keeps it local.
-        """
-        level = 0.0 if flood_level is None else checked_level(flood_level, "flood_level")
-        parameters, parts = list(self._parameters.values()), self._parts
-        columns = list(zip(*(part.gradient for part in parts), strict=True))
-        group = resolve_group(process_group, self._ddp)
-        loss, share = self.loss, 1.0
-        used = [any(grad is not None for grad in column) for column in columns]
-        if group is not None:
-            loss, share, used = _over_ranks(parts, used, group)
-
-        # Reading the loss waits for the device, which costs less than a pass to apply the sign.
-        sign = -1 if flood_level is not None and loss < level else 1
-        weights = [sign * share * own for own in _shares(parts)]
-        stepped = [(p, c) for p, c, use in zip(parameters, columns, used, strict=True) if use]
-        with torch.no_grad():
-            steps = [_step_for(parameter, column, weights) for parameter, column in stepped]
-            if group is not None:
-                sum_over_ranks(steps, group)
-                _broadcast_buffers(self._ddp, group)
-            for (parameter, _), step in zip(stepped, steps, strict=True):
-                if parameter.grad is None:
-                    parameter.grad = step
-                elif parameter.grad.is_sparse:
-                    parameter.grad = step + parameter.grad
-                else:
-                    parameter.grad += step
-        return loss
-
-    def __add__(self, other: "ClassGradients") -> "ClassGradients":
-        """Return the gradients of both micro-batches as one batch, which has one sign."""
-        if not isinstance(other, ClassGradients):
-            return NotImplemented
-        if list(map(id, self._parameters.values())) != list(map(id, other._parameters.values())):
-            raise ValueError("Only gradients with respect to the same parameters can be added.")
-        parts = self._parts + other._parts
-        check_joinable([part.denominator for part in parts])
-        classes = {
-            label: _joined(
-                [split._classes[label] for split in (self, other) if label in split._classes]
-            )
-            for label in sorted(self._classes | other._classes)
-        }
-        whole = _joined(parts) if self._whole or other._whole else None
-        return dataclasses.replace(self, _classes=classes, _whole=whole)
-
-    def __radd__(self, other: int) -> "ClassGradients":
-        return self if other == 0 else NotImplemented
-
-
-def _is_weightless(denominator: Denominator | None) -> bool:
-    return denominator is not None and not denominator.value
-
-
-def _shares(parts: Sequence[_Part]) -> list[float]:
-    known = total_of([part.denominator for part in parts]) is not None
-    weights = [
-        part.denominator.value if known and part.denominator else part.rows for part in parts
-    ]
-    return [weight and weight / sum(weights) for weight in weights]
-
-
-def _mean_loss(parts: Sequence[_Part]) -> Tensor:
-    terms = [part.loss * share for part, share in zip(parts, _shares(parts), strict=True) if share]
-    return torch.stack(terms).sum() if terms else parts[0].loss
-
-
-def _joined(parts: Sequence[_Part]) -> _Part:
-    if len(parts) == 1:
-        return parts[0]
-    columns, shares = zip(*(part.gradient for part in parts), strict=True), _shares(parts)
-    return _Part(
-        sum(part.rows for part in parts),
-        total_of([part.denominator for part in parts]),
-        _mean_loss(parts),
-        [_weighted_sum(column, shares) for column in columns],
-    )
-
-
-def _over_ranks(
-    parts: Sequence[_Part], used: Sequence[bool], group: "dist.ProcessGroup"
-) -> tuple[Tensor, float, list[bool]]:
-    """Return the mean loss of all ranks, this rank's share in it, and what any rank has used."""
-    loss, denominator = _mean_loss(parts), total_of([part.denominator for part in parts])
-    rows, weight = sum(part.rows for part in parts), denominator.value if denominator else 0.0
-    sparse = any(grad is not None and grad.is_sparse for part in parts for grad in part.gradient)
-    value = 0.0 if _is_weightless(denominator) else loss.item()
-    own = [sparse, denominator is None, rows, value * rows, weight, value * weight, *used]
-    any_sparse, any_unknown, *totals = sum_numbers(own, group, loss.device)
-    if any_sparse:
-        raise ValueError("backward cannot add up sparse gradients across processes.")
-    ours, total, loss_sum = (rows, *totals[:2]) if any_unknown else (weight, *totals[2:4])
-    mean = loss.new_tensor(loss_sum / total if total else torch.nan)
-    return mean, ours and ours / total, [use > 0 for use in totals[4:]]
-
-
-def _weighted_sum(column: _Row, weights: Sequence[float]) -> Tensor | None:
-    terms = [(grad, w) for grad, w in zip(column, weights, strict=True) if grad is not None and w]
-    if not terms:
-        return None
-    terms.sort(key=lambda term: term[0].is_sparse)  # a dense sum can take sparse terms
-    total = terms[0][0] * terms[0][1]
-    for grad, weight in terms[1:]:
-        total.add_(grad, alpha=weight)
-    return total
-
-
-def _step_for(parameter: Tensor, column: _Row, weights: Sequence[float]) -> Tensor:
-    step = _weighted_sum(column, weights)
-    if step is None:  # only other ranks used it
-        return torch.zeros_like(parameter)
-    if step.is_sparse or step.stride() == parameter.stride():
-        return step
-    return torch.empty_like(parameter).copy_(step)  # as autograd does, for fused optimizers
-
-
-def _broadcast_buffers(ddp: DistributedDataParallel | None, group: "dist.ProcessGroup") -> None:
-    """Do once a step what DDP does before every forward."""
-    if ddp is not None and ddp.broadcast_buffers:
-        for buffer in ddp.modules_buffers:
-            dist.broadcast(buffer, group=group, group_src=0)
+from floodingx_ext._training.split import ClassGradients, Part, is_weightless
+from floodingx_ext._training.traceless import buffers_kept
+from floodingx_ext._utils import check_loss, ddp_without_collectives, to_device, warn_caller
 
 
 def class_gradients(
@@ -217,16 +28,18 @@ def class_gradients(
     labels: Labels,
     *,
     scaler: torch.amp.GradScaler | None = None,
+    row_weights: Tensor | Sequence[float] | None = None,
 ) -> ClassGradients:
     """Take one gradient per class of a batch, with one forward and backward on each class's rows.
 
-    ``loss_fn(rows)`` returns the mean loss over the rows with those indices, with any weights.
-    ``parameters`` is a module or its parameters; frozen ones are left out and tied ones count once.
-    ``.grad`` is not touched. With a ``scaler``, the gradients carry its scale, which changes no
-    cosine. Rows with the label -100 belong to no class.
+    ``loss_fn(rows)`` returns the loss over the rows with those indices. ``parameters`` is a module
+    or its parameters; frozen ones are left out and tied ones count once. ``.grad`` is not touched.
+    With a ``scaler``, the gradients carry its scale, which changes no cosine. Rows with the label
+    -100 belong to no class.
 
-    The classes add up to the batch's gradient unless rows are coupled, as under BatchNorm. A loss
-    that is not visibly a mean costs one more pass, over the whole batch.
+    The classes serve as the batch's gradient if the loss ends in one of torch's means and was
+    measured to add up, or if ``row_weights`` states that it is the mean of one term for each row,
+    with those weights. Any other loss costs one more pass, over the whole batch.
 
     >>> weight, targets = torch.zeros(1, requires_grad=True), torch.tensor([1.0, 1.0, -4.0])
     >>> split = class_gradients(
@@ -235,33 +48,106 @@ def class_gradients(
     >>> split.labels, split.grads, split.loss
     (['down', 'up'], [[tensor([8.])], [tensor([-2.])]], tensor(6.))
     """
-    trainable = trainable_parameters(parameters)
-    members = rows_by_class(read_labels(labels, "labels"))
-    if not members:
+    trainable, values = trainable_parameters(parameters), read_labels(labels, "labels")
+    if not (members := rows_by_class(values)):
         raise ValueError("labels is empty: the batch has no row.")
-    device = labels.device if isinstance(labels, Tensor) else "cpu"
-
-    def part_of(rows: list[int], title: str) -> _Part:
-        loss = loss_fn(torch.tensor(rows, device=device))
-        check_loss(loss, "The result of loss_fn")
-        denominator = read_denominator(loss, len(rows))
-        gradient: _Row = [None] * len(trainable)
-        if not _is_weightless(denominator):
-            gradient = gradient_of(scaler.scale(loss) if scaler else loss, trainable, title)
-        exact = loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
-        return _Part(len(rows), denominator, exact, gradient)
-
+    stated = None if row_weights is None else _checked_weights(row_weights, len(values))
+    device = labels.device if isinstance(labels, Tensor) else torch.device("cpu")
+    passes = _Passes(loss_fn, trainable, device, scaler, stated)
     with ddp_without_collectives() as wrappers, torch.enable_grad():
-        classes = {label: part_of(rows, f"class {label!r}") for label, rows in members.items()}
-        denominators, whole = [part.denominator for part in classes.values()], None
-        if len(classes) > 1 and not add_up(denominators):
-            whole = part_of(sorted(itertools.chain(*members.values())), "the whole batch")
+        # The pass over the whole batch is the one that BatchNorm should learn from.
+        with buffers_kept(_running_statistics(parameters) if len(members) > 1 else ()):
+            classes = {c: passes.part(rows, f"class {c!r}") for c, rows in members.items()}
+        whole, adds_up = passes.whole(list(members.values()), list(classes.values()))
     ddp = (
         parameters
         if isinstance(parameters, DistributedDataParallel)
         else next(iter(wrappers), None)
     )
-    return ClassGradients(classes, whole, trainable, ddp)
+    return ClassGradients(classes, whole, trainable, ddp, adds_up)
+
+
+@dataclasses.dataclass
+class _Passes:
+    loss_fn: Callable[[Tensor], Tensor]
+    parameters: dict[Any, Tensor]
+    device: torch.device  # of the rows' indices
+    scaler: torch.amp.GradScaler | None
+    stated: list[float] | None
+    operations: frozenset[str] = frozenset()
+
+    def loss(self, rows: list[int]) -> Tensor:
+        loss = self.loss_fn(to_device(torch.tensor(rows, device="cpu"), self.device))
+        check_loss(loss, "The result of loss_fn")
+        return loss
+
+    def part(self, rows: list[int], title: str) -> Part:
+        loss = self.loss(rows)
+        self.operations = self.operations or operations_of(loss)
+        if self.stated is None:
+            denominator = read_loss(loss, len(rows))[1]
+        else:
+            denominator = Denominator([sum(self.stated[row] for row in rows)])
+        gradient: Sequence[Tensor | None] = [None] * len(self.parameters)
+        if not is_weightless(denominator):
+            scaled = self.scaler.scale(loss) if self.scaler else loss
+            gradient = gradient_of(scaled, self.parameters, title)
+        exact = loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
+        return Part(len(rows), denominator, exact, gradient)
+
+    def whole(self, rows: list[list[int]], classes: list[Part]) -> tuple[Part | None, bool]:
+        """Return the whole batch's part if the classes cannot serve, and whether rows add up."""
+        denominators = [part.denominator for part in classes]
+        is_counted = all(own is not None and own.is_counted for own in denominators)
+        adds_up = self._adds_up(rows, denominators)
+        if len(classes) == 1 or (adds_up and (is_counted or self.stated is not None)):
+            return None, adds_up
+        whole = self.part(sorted(itertools.chain(*rows)), "the whole batch")
+        # A denominator of the user's own may add up in one batch and not in the next.
+        return whole, adds_up and is_total_of(whole.denominator, denominators)
+
+    def _adds_up(self, rows: list[list[int]], denominators: list[Denominator | None]) -> bool:
+        if uses_batch_statistics(self.operations):
+            if len(rows) > 1:
+                warn_caller(
+                    "BatchNorm in training mode normalises each class by its own statistics, so "
+                    "the class gradients say little. The step comes from one more pass, over the "
+                    "whole batch. Pass the model as parameters to keep the classes out of the "
+                    "running statistics, or measure with probe_accordance."
+                )
+            return False
+        if self.stated is not None or not are_alike(denominators):
+            return self.stated is not None
+        parameters = list(self.parameters.values())
+        checks, form = Checks.of(parameters[0]), (_code_of(self.loss_fn), self.operations)
+        weighted = [own for own in denominators if own is not None and own.value]
+        if len(weighted) > 1:
+            return checks.adds_up(form, lambda: parts_add_up(self.loss, rows, parameters))
+        # One class cannot show how the loss treats several.
+        if (known := checks.known(form)) is None:
+            return all(own.is_builtin for own in weighted) and len(rows) == 1
+        return known and all(own.is_counted for own in weighted)
+
+
+def _code_of(function: Any) -> object:
+    """A loop makes its closure anew in each step, but from the same code."""
+    function = getattr(function, "func", function)
+    return getattr(function, "__code__", type(function))
+
+
+def _running_statistics(parameters: Parameters) -> list[Tensor]:
+    modules = parameters.modules() if isinstance(parameters, torch.nn.Module) else ()
+    norms = (m for m in modules if m.training and getattr(m, "track_running_stats", False))
+    return [buffer for norm in norms for buffer in norm.buffers()]
+
+
+def _checked_weights(row_weights: Any, rows: int) -> list[float]:
+    with contextlib.suppress(TypeError, ValueError):
+        listed = row_weights.tolist() if hasattr(row_weights, "tolist") else row_weights
+        weights = list(map(float, listed))
+        if len(weights) == rows and all(0 <= weight < math.inf for weight in weights):
+            return weights
+    raise ValueError(f"row_weights must be {rows} finite numbers of at least 0, one for each row.")
 
 
 def rows_by_class(labels: Sequence[Label]) -> dict[Label, list[int]]:
@@ -269,17 +155,3 @@ def rows_by_class(labels: Sequence[Label]) -> dict[Label, list[int]]:
     for row, label in enumerate(labels):
         members[label].append(row)
     return dict(sorted(members.items()))
-
-
-def gradient_of(loss: Tensor, parameters: dict[Any, Tensor], title: str) -> _Row:
-    grads: _Row = ()
-    if loss.requires_grad:
-        # Backward follows the forward's types by itself.
-        with torch.autocast(loss.device.type, enabled=False):
-            grads = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
-    if all(grad is None for grad in grads):
-        raise ValueError(
-            f"The result of loss_fn for {title} does not depend on the parameters. "
-            "Compute it from the model inside loss_fn, outside inference mode."
-        )
-    return grads

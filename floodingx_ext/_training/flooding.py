@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._training.accumulation import AccumulationWatch
+from floodingx_ext._training.batches import LabelField
 from floodingx_ext._training.level_search import LevelSearch
 from floodingx_ext._training.loss import is_below, reflected
 from floodingx_ext._training.parameters import Patterns
@@ -33,7 +34,7 @@ class Flooding:
     an accumulated batch ``flooding.reverse_gradients(loss)``. On several processes every rank must,
     and the mean over the ranks sets one sign for all.
 
-    ``"auto"`` needs ``loss_fn`` and ``batches`` as for :func:`probe_accordance`. It keeps the first
+    ``"auto"`` takes ``loss_fn``, ``batches`` and ``labels`` as the probe does. It keeps the first
     ``probe_batches`` of ``batches``, usually the training loader, and probes them every
     ``probe_every`` steps, by default four times per pass over ``batches``, watching
     ``parameters``. If accordance never turns, the run is never flooded, and ``search.result()``
@@ -59,6 +60,7 @@ class Flooding:
         threshold: float = 0.0,
         process_group: Group = None,
         parameters: Patterns | None = None,
+        labels: LabelField = None,
     ):
         check_model(model)
         self._model, self._process_group = model, process_group
@@ -72,7 +74,14 @@ class Flooding:
             if loss_fn is None or batches is None:
                 raise ValueError('level="auto" needs loss_fn and batches to probe with.')
             self._prober = Prober(
-                model, loss_fn, batches, probe_batches, probe_every, process_group, parameters
+                model,
+                loss_fn,
+                batches,
+                probe_batches,
+                probe_every,
+                process_group,
+                parameters,
+                labels,
             )
 
     def __call__(self, loss: Tensor) -> Tensor:

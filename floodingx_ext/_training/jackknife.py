@@ -15,6 +15,7 @@ from floodingx_ext._accordance import Label, index_values
 from floodingx_ext._utils import float64_device
 
 _WIDTH = 16381  # a prime, so that the folds never line up with the rows of a weight matrix
+_COLUMNS_AT_ONCE = 256
 
 
 class Sketcher:
@@ -78,7 +79,6 @@ def standard_error(
     units: Sequence[Tensor], labels: Sequence[Label], batches: Sequence[int]
 ) -> float:
     """Return NaN where some batch cannot be left out, as with only two."""
-    rows = torch.stack(list(units)).double()
     classes, batch_ids = (
         torch.tensor(index_values(list(ids)), device="cpu") for ids in (labels, batches)
     )
@@ -93,8 +93,13 @@ def standard_error(
         by_batch = sums(partners.mul_(values).sum(1), batch_ids)
         return by_batch.sum() - 2 * by_batch
 
-    pairs = without_each_batch(rows.new_ones(len(rows), 1))
+    pairs = without_each_batch(torch.ones(len(units), 1, dtype=torch.float64, device="cpu"))
     if (pairs == 0).any():
         return math.nan
-    estimates = without_each_batch(rows) / pairs
+    # In slices, since float64 copies of all sketches would take six times their memory.
+    slices = (
+        slice(start, start + _COLUMNS_AT_ONCE) for start in range(0, _WIDTH, _COLUMNS_AT_ONCE)
+    )
+    blocks = (torch.stack([unit[columns] for unit in units]).double() for columns in slices)
+    estimates = sum(map(without_each_batch, blocks), torch.zeros_like(pairs)) / pairs
     return math.sqrt((len(estimates) - 1) * estimates.var(correction=0).item())

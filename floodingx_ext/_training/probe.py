@@ -13,14 +13,15 @@ from torch import Tensor
 
 from floodingx_ext._accordance import Label
 from floodingx_ext._training import plots
-from floodingx_ext._training.batches import labels_of, moved, take_rows
-from floodingx_ext._training.by_class import gradient_of, rows_by_class
-from floodingx_ext._training.denominators import IGNORED, read_denominator_and_loss
+from floodingx_ext._training.batches import LabelField, labels_of, moved, take_rows
+from floodingx_ext._training.by_class import rows_by_class
+from floodingx_ext._training.denominators import IGNORED, read_loss
+from floodingx_ext._training.graph import gradient_of
 from floodingx_ext._training.jackknife import Sketcher, standard_error
 from floodingx_ext._training.parameters import Groups, Patterns, names_by_group, watched_parameters
 from floodingx_ext._training.tally import Gradient, NotFiniteError, Tally
 from floodingx_ext._training.traceless import borrowed, ready_to_probe
-from floodingx_ext._utils import check_loss, is_out_of_memory, to_host
+from floodingx_ext._utils import check_loss, is_out_of_memory, to_host, warn_caller
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -78,17 +79,18 @@ def probe_accordance(
     loss_fn: Callable[[Any], Tensor],
     batches: Iterable[Any],
     *,
+    labels: LabelField = None,
     parameters: Patterns | None = None,
     class_pairs: bool = False,
     groups: Groups | None = None,
 ) -> Probe:
     """Measure accordance over ``batches`` at the present weights, with dropout off.
 
-    A batch is a dict with ``"labels"``, or a tuple that ends with the labels. ``loss_fn(batch)``
-    returns the mean loss, and is called with the rows of one class at a time, moved to the model's
-    device. ``parameters`` holds the names, prefixes or patterns of those to watch. The model,
-    ``.grad``, a loader and the random state are as before afterwards, and no other process is
-    involved.
+    A batch is a dict with ``"labels"``, or a tuple that ends with the labels; otherwise ``labels``
+    is their key, their position or a function of the batch. ``loss_fn(batch)`` returns the mean
+    loss, and is called with the rows of one class at a time, moved to the model's device.
+    ``parameters`` holds the names, prefixes or patterns of those to watch. The model, ``.grad``, a
+    loader and the random state are as before afterwards, and no other process is involved.
 
     ``class_pairs=True`` adds the accordance of every two classes. ``groups`` adds that of each of
     the ``"layers"``, or of each entry of a dict such as ``{"head": "classifier"}``.
@@ -104,23 +106,25 @@ def probe_accordance(
     members = {} if groups is None else names_by_group(list(watched), groups)
     with ready_to_probe(model, watched.values()):
         walk = _Walk(LossOnDevice(model, loss_fn), watched, list(members.values()))
-        stream = itertools.starmap(_read, enumerate(borrowed(batches)))
+        stream = _read(borrowed(batches), labels)
         first, has_many_classes = _look_ahead(stream)
+        if labels is None:
+            _warn_of_unique_labels(first)
         if has_many_classes and not class_pairs:
             walk.by_class(first)
         else:
             walk.by_batch(itertools.chain(first, stream))
     whole, *parts = walk.tallies
-    labels, numbers = [cell.label for cell in walk.cells], [cell.batch for cell in walk.cells]
+    classes, numbers = [cell.label for cell in walk.cells], [cell.batch for cell in walk.cells]
     if math.isnan(value := whole.accordance()):
         raise NoPairError(
             "batches cannot be probed. There is no pair to average over: that takes two batches "
-            f"and two classes, but there are {len(set(numbers))} and {len(set(labels))}, beside "
+            f"and two classes, but there are {len(set(numbers))} and {len(set(classes))}, beside "
             f"{walk.skipped} batches that held inf or NaN."
         )
     return Probe(
         value,
-        standard_error([cell.sketch for cell in walk.cells], labels, numbers),
+        standard_error([cell.sketch for cell in walk.cells], classes, numbers),
         sum(cell.loss * cell.weight for cell in walk.cells) / sum(c.weight for c in walk.cells),
         len(set(numbers)),
         walk.skipped,
@@ -162,18 +166,34 @@ def try_loss(
     loss_fn: Callable[[Any], Tensor],
     batches: Sequence[Any],
     watched: dict[str, Tensor],
+    labels: LabelField,
 ) -> None:
-    """Take one gradient as a probe would, so that whatever would fail there fails now."""
-    batch = next(batch for batch in itertools.starmap(_read, enumerate(batches)) if batch.rows)
+    """Take two gradients as a probe would, so that whatever would fail there fails now."""
+    read = list(_read(batches, labels))
+    if labels is None:
+        _warn_of_unique_labels(read)
     with ready_to_probe(model, watched.values()):
-        _Walk(LossOnDevice(model, loss_fn), watched, []).measure(batch, next(iter(batch.rows)))
+        walk = _Walk(LossOnDevice(model, loss_fn), watched, [])
+        for batch, label in itertools.islice(((b, c) for b in read for c in b.rows), 2):
+            walk.measure(batch, label)
 
 
-def _read(number: int, content: Any) -> _Batch:
-    labels = labels_of(content, number)
-    rows = rows_by_class(labels)
-    rows.pop(IGNORED, None)
-    return _Batch(number, content, len(labels), rows)
+def _read(batches: Iterable[Any], field: LabelField) -> Iterator[_Batch]:
+    for number, content in enumerate(batches):
+        labels = labels_of(content, number, field)
+        rows = rows_by_class(labels)
+        rows.pop(IGNORED, None)
+        yield _Batch(number, content, len(labels), rows)
+
+
+def _warn_of_unique_labels(batches: Sequence[_Batch]) -> None:
+    rows = [len(own) for batch in batches for own in batch.rows.values()]
+    if len({label for batch in batches for label in batch.rows}) == sum(rows) > 2:
+        warn_caller(
+            f"No label repeats among these {sum(rows)} rows, so each row is a class of its own. If "
+            "the batches end in something else, such as an index, pass labels= with the labels' "
+            "key or position."
+        )
 
 
 def _look_ahead(stream: Iterator[_Batch]) -> tuple[list[_Batch], bool]:
@@ -247,11 +267,26 @@ class _Walk:
                 tally.add_cell(batch.number, found[1], is_last)
             self.cells.append(found[0])
 
+    def _loss_on(self, batch: _Batch, rows: list[int]) -> Tensor:
+        part = take_rows(batch.content, torch.tensor(rows, device="cpu"), batch.size)
+        try:
+            return self._loss_fn(part)
+        except (RuntimeError, ValueError, IndexError) as error:
+            if is_out_of_memory(error):
+                raise
+            self._loss_fn(batch.content)  # if this fails too, the cut is not the cause
+            raise ValueError(
+                f"loss_fn takes batches[{batch.number}] whole, but fails on one class's rows: "
+                f"{error}\nA probe cuts every tensor or list of a batch whose first dimension is "
+                f"{batch.size}, the number of labels, and leaves the others whole. Give every "
+                "field one row per example, batch first, and transpose or pack it inside loss_fn."
+            ) from error
+
     def measure(self, batch: _Batch, label: Label) -> tuple[_Cell, Gradient] | None:
         """Return None for rows that have no weight in the loss."""
         rows = batch.rows[label]
-        loss = self._loss_fn(take_rows(batch.content, torch.tensor(rows, device="cpu"), batch.size))
-        denominator, value = read_denominator_and_loss(loss, len(rows))
+        loss = self._loss_on(batch, rows)
+        value, denominator = read_loss(loss, len(rows))
         if not (weight := denominator.value if denominator else len(rows)):
             return None
         gradient = [

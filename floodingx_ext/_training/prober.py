@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from floodingx_ext._training.batches import labels_of
+from floodingx_ext._training.batches import LabelField, labels_of
 from floodingx_ext._training.denominators import IGNORED
 from floodingx_ext._training.level_search import Reading
 from floodingx_ext._training.parameters import Patterns, watched_parameters
@@ -25,6 +25,18 @@ PROBE_BATCHES = 8
 def probe_interval(steps_per_epoch: int, *, least: int = 1, most: float = math.inf) -> int:
     """Return a quarter of an epoch in steps, within the bounds. ``most`` outranks ``least``."""
     return int(max(min(max(steps_per_epoch // 4, least), most), 1))
+
+
+def usual_interval(batches_per_epoch: int, probe_batches: int, accumulation: int = 1) -> int:
+    """Return a quarter of an epoch in steps, and warn if the probes would outweigh the training."""
+    interval = probe_interval(batches_per_epoch // accumulation)
+    if (probed := min(probe_batches, batches_per_epoch)) > interval * accumulation:
+        warn_caller(
+            f"With {batches_per_epoch} batches an epoch, a probe of {probed} batches follows every "
+            f"{interval * accumulation} of training, so probing will take most of the time until a "
+            "level is found. Set probe_every to probe less often, or to accept this."
+        )
+    return interval
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,17 +66,18 @@ class Prober:
         interval: int | None,
         group: Group = None,
         parameters: Patterns | None = None,
+        labels: LabelField = None,
     ):
         if interval is None:
             if not (length := operator.length_hint(batches)):
                 raise ValueError("batches is empty, or has no length and so needs probe_every.")
-            interval = probe_interval(length)
+            interval = usual_interval(length, checked_count(count, "probe_batches", least=2))
         watched = watched_parameters(model, parameters)  # fails now, not at the first probe
         self._watched = None if parameters is None else list(watched)
-        self.model, self.loss_fn, self._group = model, loss_fn, group
+        self.model, self.loss_fn, self._group, self._labels = model, loss_fn, group, labels
         self.interval = checked_count(interval, "probe_every", least=1)
-        self.batches = _draw(model, batches, checked_count(count, "probe_batches", least=2))
-        try_loss(model, loss_fn, self.batches, watched)
+        self.batches = _draw(model, batches, checked_count(count, "probe_batches", least=2), labels)
+        try_loss(model, loss_fn, self.batches, watched, labels)
         self._losses = RunningSums([0.0])
 
     @property
@@ -84,7 +97,11 @@ class Prober:
             return None
         try:
             probe = probe_accordance(
-                self.model, self.loss_fn, self.batches, parameters=self._watched
+                self.model,
+                self.loss_fn,
+                self.batches,
+                labels=self._labels,
+                parameters=self._watched,
             )
             own: tuple[float, ...] = (1, probe.accordance, probe.standard_error**2)
         except NoPairError as error:  # no reason to lose the run, or to leave other ranks waiting
@@ -98,15 +115,19 @@ class Prober:
         return Reading(step, total / steps, accordance / ranks, error_bar)
 
 
-def _draw(model: torch.nn.Module, batches: Iterable[Any], count: int) -> list[Any]:
+def _draw(
+    model: torch.nn.Module, batches: Iterable[Any], count: int, labels: LabelField
+) -> list[Any]:
     if isinstance(batches, Iterator):
         raise TypeError(
             "batches is an iterator, which probing would use up. Pass a loader or list."
         )
-    with random_state_kept(model):
+    with random_state_kept(model.parameters()):
         torch.default_generator.manual_seed(0)  # so that a resumed run probes the same batches
         drawn = list(itertools.islice(borrowed(batches), count))
-    classes = {label for index, batch in enumerate(drawn) for label in labels_of(batch, index)}
+    classes = {
+        label for index, batch in enumerate(drawn) for label in labels_of(batch, index, labels)
+    }
     classes.discard(IGNORED)
     if len(drawn) < 2 or len(classes) < 2:
         raise ValueError(

@@ -113,7 +113,11 @@ def _dots(gradients: Sequence[Gradient]) -> list[list[float]]:
             by_kind[any(tensor.is_sparse for tensor in present), present[0].device].append(column)
     dots = torch.zeros(len(gradients), len(gradients), dtype=torch.float64, device="cpu")
     for columns in by_kind.values():
-        dots += gram(list(zip(*columns, strict=True))).cpu()
+        rows = list(zip(*columns, strict=True))
+        # The sum of a class whose gradients were all zero holds no tensor.
+        held = [index for index, row in enumerate(rows) if any(t is not None for t in row)]
+        places = torch.tensor(held, device="cpu")
+        dots[places[:, None], places] += gram([rows[index] for index in held]).cpu()
     if not dots.isfinite().all():
         raise NotFiniteError
     return dots.tolist()

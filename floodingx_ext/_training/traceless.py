@@ -44,9 +44,9 @@ def _with_own_randomness(owner: Any) -> Any:
 
 
 @contextlib.contextmanager
-def random_state_kept(model: torch.nn.Module) -> Iterator[None]:
+def random_state_kept(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Put back the generators of torch, Python and NumPy, from which data loaders draw."""
-    devices = {p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")}
+    devices = {p.device for p in parameters if p.device.type not in ("cpu", "meta")}
     device_type = next((device.type for device in devices), "cuda")
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(list(devices), device_type=device_type))
@@ -57,6 +57,24 @@ def random_state_kept(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def with_eager_gradients() -> Iterator[None]:
+    with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # or every class's shape would be compiled anew
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+@contextlib.contextmanager
+def buffers_kept(buffers: Iterable[Tensor]) -> Iterator[None]:
+    saved = [(buffer, buffer.clone()) for buffer in buffers]
+    try:
+        yield
+    finally:
+        for buffer, values in saved:
+            buffer.detach().copy_(values)
+
+
+@contextlib.contextmanager
 def ready_to_probe(model: torch.nn.Module, watched: Iterable[Tensor]) -> Iterator[None]:
     """Turn dropout off and gradients on, and keep the passes as small as those of training."""
     with contextlib.ExitStack() as stack:
@@ -64,12 +82,10 @@ def ready_to_probe(model: torch.nn.Module, watched: Iterable[Tensor]) -> Iterato
         def set_for_now(owner: object, name: str, value: object) -> None:
             stack.enter_context(replaced(owner, **{name: value}))
 
-        for context in (random_state_kept(model), ddp_without_collectives(), _in_eval_mode(model)):
-            stack.enter_context(context)
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        if "torch._dynamo" in sys.modules:  # or every class's shape would be compiled anew
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(random_state_kept(model.parameters()))
+        stack.enter_context(ddp_without_collectives())
+        stack.enter_context(_in_eval_mode(model))
+        stack.enter_context(with_eager_gradients())
         watched_ids = set(map(id, watched))
         for module in model.modules():
             if isinstance(module, torch.nn.RNNBase):  # cuDNN has no backward for it in eval mode

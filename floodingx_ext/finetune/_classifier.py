@@ -12,7 +12,7 @@ from floodingx_ext._runs import (
     DEFAULT_LENGTH,
     UNLIMITED,
     Batch,
-    ensure_padding,
+    make_ready,
     model_inputs,
     quiet_transformers,
     token_limit,
@@ -153,7 +153,7 @@ def load_classifier(settings: Settings, classes: list[str], device: torch.device
         raise ValueError(f"--model {settings.model} could not be loaded: {error}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers 5 makes up an empty one
         raise ValueError(f"--model {settings.model} has no tokenizer files.")
-    ensure_padding(model, tokenizer)
+    make_ready(model, tokenizer)
     return Classifier(model.train(), tokenizer, settings, device)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -14,16 +14,15 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from floodingx_ext._training import (
     PROBE_BATCHES,
-    Denominator,
     Flooding,
+    LabelField,
     Patterns,
     ShuffledRows,
-    check_joinable,
     fixed_level,
-    probe_interval,
-    read_denominator,
+    usual_interval,
 )
 from floodingx_ext._utils import replaced, require, sum_for_model
+from floodingx_ext.finetune._micro_batches import Weights
 
 _STATE_KEY = "floodingx_ext"
 _RELIED_ON = (
@@ -38,7 +37,6 @@ class _Step:
 
     size: int
     losses: list[Tensor] = dataclasses.field(default_factory=list)
-    denominators: list[Denominator | None] = dataclasses.field(default_factory=list)
     weight: float = 0.0  # of the micro-batches so far
     unit: float = 0.0  # the first one's weight, which keeps float16 gradients at their usual size
 
@@ -61,7 +59,8 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
     """A ``Trainer`` that floods at ``flood_level``, a number or ``"auto"``.
 
     The step and its sign are those of the loss over all rows of an optimizer step, however
-    gradient accumulation splits them. ``loss`` in the logs stays raw, and :meth:`Flooding.metrics`
+    gradient accumulation splits them. A loss that does not add up over its rows gets the step of
+    ``Trainer``, with flooding's sign. ``loss`` in the logs stays raw, and :meth:`Flooding.metrics`
     joins it. Checkpoints carry the search. The other options are those of
     :class:`floodingx_ext.Flooding`, which ``trainer.flooding`` is once training starts.
     """
@@ -75,6 +74,7 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
         patience: int = 3,
         threshold: float = 0.0,
         parameters: Patterns | None = None,
+        labels: LabelField = None,
         **kwargs: Any,
     ):
         fixed_level(flood_level, "flood_level")
@@ -87,7 +87,7 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
             )
         self._flood_level = flood_level
         self._probe_every, self._probe_batches = probe_every, probe_batches
-        self._patience, self._threshold = patience, threshold
+        self._patience, self._threshold, self._labels = patience, threshold, labels
         is_listed = parameters is None or isinstance(parameters, str)
         self._watched = parameters if is_listed else list(parameters or ())
         self.flooding: Flooding | None = None
@@ -106,19 +106,21 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
         # means unscaled. Without the count it averages them, and we correct their weights.
         return micro_batches, items if self._normalises_itself else None
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        step = self._step
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+        step, args = self._step, (model, inputs, *args)
         if self._normalises_itself:
             loss: Tensor = super().training_step(*args, **kwargs)
             step.losses.append(loss.detach().float())
             return loss
+        if not step.losses:
+            model.train()
+            is_split = step.size > 1 or self.args.world_size > 1
+            self._weights.begin_step(inputs, lambda: self._samples(inputs), is_split)
         with replaced(self, compute_loss=functools.partial(self._weighted, self.compute_loss)):
             loss = super().training_step(*args, **kwargs)
         step.losses.append(loss.detach())
         if len(step.losses) < step.size:
             return torch.zeros_like(loss)  # its weight is known only after the last micro-batch
-        if step.size > 1 and (None not in step.denominators or self._has_own_loss):
-            check_joinable(step.denominators)
         factor = step.size * step.unit / (self._mean_over_ranks(step.weight) or math.nan)
         if factor != 1 and math.isfinite(factor):
             for grad in (p.grad for p in self.model.parameters() if p.grad is not None):
@@ -126,23 +128,31 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
         step.losses = [torch.stack(step.losses).sum() * factor]
         return step.losses[0]
 
+    def _samples(self, first: Any) -> Iterable[Any]:
+        """Return batches of two rows or more, where the data set has an index to draw them by."""
+        if not self._has_index:
+            return [first]
+        rows = self._probe_rows()
+        return dataclasses.replace(rows, batch_size=max(rows.batch_size, 2))
+
     @property
-    def _has_own_loss(self) -> bool:
-        return type(self).compute_loss is not Trainer.compute_loss
+    def _has_index(self) -> bool:
+        return all(hasattr(self.train_dataset, name) for name in ("__getitem__", "__len__"))
 
     def _weighted(self, compute_loss: Callable[..., Any], model: Any, inputs: Any, **_: Any) -> Any:
         """Weigh a micro-batch by what its mean divides by, whichever class computes that mean."""
         step, rows = self._step, find_batch_size(inputs) or 1
         loss, items = self._own_mean(compute_loss, model, inputs)
-        step.denominators.append(denominator := read_denominator(loss, rows))
-        weight = denominator.value if denominator else items
+        weight = self._weights.of(loss, rows, items)
         step.weight += weight
         step.unit = step.unit or self._mean_over_ranks(weight) or 1
         if not weight:  # the loss is 0 / 0, but other ranks wait for every parameter's gradient
             return sum(p.sum() for p in model.parameters() if p.requires_grad) * 0
         return loss * (weight / step.unit)
 
-    def _own_mean(self, compute_loss: Callable[..., Any], model: Any, inputs: Any) -> Any:
+    def _own_mean(
+        self, compute_loss: Callable[..., Any], model: Any, inputs: Any, factor: int = 1
+    ) -> Any:
         """Return the loss of these rows as if they were a whole step, and their number of items."""
         # Trainer counts the labels only for a model that takes the count, but a subclass's loss may
         # divide by it with any model. Under DataParallel it would divide the count among the GPUs.
@@ -152,7 +162,8 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
             if items is None:
                 items = torch.tensor(find_batch_size(inputs) or 1, device=self.args.device)
             with _shared_among_replicas(model):
-                return compute_loss(model, inputs, num_items_in_batch=items).mean(), items.item()
+                loss = compute_loss(model, inputs, num_items_in_batch=items * factor)
+        return loss.mean(), items
 
     def _mean_over_ranks(self, number: float) -> float:
         total, ranks = sum_for_model((number, 1), None, self.model)
@@ -169,9 +180,12 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
         probe_every = self._probe_every
         batches = self._probe_rows() if is_auto else None
         if is_auto and probe_every is None:
-            ranks = self.args.world_size
-            rows = self._train_batch_size * self.args.gradient_accumulation_steps * ranks
-            probe_every = probe_interval(len(self.train_dataset) // rows)
+            batches_per_epoch = len(self.train_dataset) // (
+                self._train_batch_size * self.args.world_size
+            )
+            accumulation = self.args.gradient_accumulation_steps
+            probe_every = usual_interval(batches_per_epoch, self._probe_batches, accumulation)
+        self._weights = Weights(self.model, self._probe_loss)
         self.flooding = Flooding(
             self.model,
             self._flood_level,
@@ -182,13 +196,14 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
             patience=self._patience,
             threshold=self._threshold,
             parameters=self._watched,
+            labels=self._labels,
         )
         if (saved := self.state.stateful_callbacks.get(_STATE_KEY)) is not None:
             self.flooding.load_state_dict(saved)
 
     def _probe_rows(self) -> ShuffledRows:
         dataset = self.train_dataset
-        if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__"):
+        if not self._has_index:
             raise ValueError('flood_level="auto" needs a train_dataset with a length and an index.')
         collate = self.data_collator
         if hasattr(dataset, "column_names"):
@@ -199,10 +214,10 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
         seed = self.args.seed + self.args.process_index
         return ShuffledRows(len(dataset), size, seed, lambda r: collate([dataset[i] for i in r]))
 
-    def _probe_loss(self, batch: Any) -> Tensor:
+    def _probe_loss(self, batch: Any, factor: int = 1) -> Tensor:
         with self.compute_loss_context_manager():
             loss: Tensor = self._own_mean(
-                self.compute_loss, self.model, self._prepare_inputs(batch)
+                self.compute_loss, self.model, self._prepare_inputs(batch), factor
             )[0]
         return loss
 

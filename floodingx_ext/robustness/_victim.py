@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from floodingx_ext._runs import ensure_padding, model_inputs, token_limit
+from floodingx_ext._runs import make_ready, model_inputs, token_limit
 from floodingx_ext.data import Examples, label_key, shown
 from floodingx_ext.robustness._loading import check_model_source, copy_of, is_saved, load_saved
 
@@ -31,7 +31,7 @@ class Victim:
             raise ValueError(
                 f"{self.name} has one output, but an attack needs a score for each class."
             )
-        ensure_padding(model, self.tokenizer)
+        make_ready(model, self.tokenizer)
         self.model = model.to(device).eval()
         self.classes = [str(label) for _, label in sorted(model.config.id2label.items())]
         self.max_length = token_limit(model.config, self.tokenizer)

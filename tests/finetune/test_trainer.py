@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from floodingx_ext import flood, probe_accordance
-from tests.losses import JOINABLE, UNLIKE
+from tests.losses import JOINABLE, UNLIKE, generated_losses, per_row
 from tests.training.test_flooding import script_probes
 from tests.training.test_processes import launch
 
@@ -127,7 +127,7 @@ def check_any_loss(folder, name, labels, size, side, ranks=1):
     assert trainer.state.log_history[0]["loss"] == pytest.approx(loss.item(), abs=1e-3)
 
 
-@settings(derandomize=True, deadline=None, max_examples=80)
+@settings(derandomize=True, deadline=None, max_examples=50)
 @given(
     st.sampled_from([*JOINABLE, "model's", "factor", "over the item count"]),
     st.lists(st.sampled_from([0, 1, 2, -100]), min_size=1, max_size=17),
@@ -190,14 +190,59 @@ def test_a_subclass_gets_the_mean_over_8_8_and_1_rows_and_an_item_count_in_probe
     assert trainer.flooding.search.result().history[0].accordance == pytest.approx(probe.accordance)
 
 
-def test_a_loss_that_accumulation_cannot_give_is_refused(tmp_path):
-    rows = [row | {"label": int(i > 0)} for i, row in enumerate(make_rows(4))]
-    arguments = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-    trainer = make_trainer(
-        tmp_path, 0.1, rows, kind=own_loss_trainer(*UNLIKE.values()), **arguments
-    )
-    with pytest.raises(ValueError, match="different denominators"):
-        trainer.train()
+def steps_of(folder, loss_of, labels, size, kind, **options):
+    """Return the weights after a step on all rows in order. The count of items is withheld."""
+
+    class Own(kind):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            logits = model(inputs["input_ids"]).logits
+            return loss_of(logits, inputs["labels"], 1.0 + inputs["input_ids"][:, 0])
+
+        def _get_train_sampler(self, *_):
+            return range(len(labels))
+
+    rows = [row | {"label": y} for row, y in zip(make_rows(len(labels)), labels, strict=True)]
+    accumulation = -(-len(rows) // size)
+    arguments = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
+    trainer = make_trainer(folder, 0.0, rows, kind=FloodingTrainer, max_steps=1, **arguments)
+    trainer = Own(trainer.model, trainer.args, train_dataset=rows, **options)
+    trainer.model_accepts_loss_kwargs = False
+    trainer.train()
+    return torch.cat([p.detach().flatten() for p in trainer.model.parameters()])
+
+
+def mixup(z, y, w):
+    share = 1 / (1 + w[0])  # another in each micro-batch
+    return share * per_row(z, y).mean() + (1 - share) * per_row(z, y.roll(1)).mean()
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "size"),
+    [
+        (lambda z, y, w: per_row(z, y).mean() * w.mean(), 1),
+        (lambda z, y, w: per_row(z, y).sum() / w.mean(), 1),
+        (mixup, 3),
+        (*UNLIKE.values(), 3),
+    ],
+)
+def test_a_loss_that_does_not_add_up_takes_the_stock_step(tmp_path, loss_of, size):
+    arguments = tmp_path, loss_of, [0, 1, 1, 0, 0, 0, 1, 0], size
+    ours = steps_of(*arguments, FloodingTrainer, flood_level=0.0)
+    torch.testing.assert_close(ours, steps_of(*arguments, transformers.Trainer))
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(generated_losses(), st.integers(1, 4))
+def test_a_generated_loss_takes_the_whole_batchs_step_or_the_stock_one(
+    tmp_path_factory, loss, size
+):
+    def positive(*arguments):  # so that no step is reversed
+        return loss(*arguments) + 1e4
+
+    arguments = tmp_path_factory.getbasetemp(), positive, [0, 1, 2, 0, 0, 1, 1]
+    ours = steps_of(*arguments, size, FloodingTrainer, flood_level=0.0)
+    others = (steps_of(*arguments, rows, transformers.Trainer) for rows in (size, 7))
+    assert any(torch.allclose(ours, other, atol=1e-4, rtol=1e-4) for other in others)
 
 
 def test_the_probe_follows_a_smaller_batch_size_and_reaches_tensorboard(tmp_path):

@@ -88,6 +88,14 @@ def test_probing_changes_no_bit_of_the_run():
     torch.testing.assert_close(probed, plain, rtol=0, atol=0)
 
 
+def test_probes_that_would_outweigh_the_training_draw_a_warning(recwarn):
+    auto_flooding(batches=[make_batch([0, 1])] * 32)
+    auto_flooding(probe_every=2)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="a probe of 8 batches follows every 2 of training"):
+        auto_flooding(batches=[make_batch([0, 1])] * 10)
+
+
 def test_a_fixed_level_equals_flood():
     plain, _ = train(lambda *_: lambda loss: flood(loss, 1.0))
     flooded, flooding = train(lambda model, _: Flooding(model, 1.0))

@@ -5,9 +5,11 @@ import statistics
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from floodingx_ext import probe_accordance
+from floodingx_ext import Flooding, probe_accordance
+from floodingx_ext._training.jackknife import standard_error
 from tests import reference
 from tests.models import loss_of, make_batch, make_model, rows_loss
 from tests.reference import flatten
@@ -125,3 +127,75 @@ def test_two_standard_errors_cover_the_true_value():
     result = simulate(batches=8, true_cosine=-0.5, noise=0.5, size=20, trials=200)
     assert 0.85 <= result["coverage"] <= 0.995
     assert 0.8 <= result["error_over_spread"] <= 1.4
+
+
+@pytest.mark.parametrize(
+    ("pack", "labels"),
+    [
+        (lambda x, y: (x, y, torch.arange(len(y))), 1),
+        (lambda x, y: {"image": x, "target": y}, "target"),
+        (lambda x, y: {"x": x, "y": y, "labels": x}, lambda batch: batch["y"]),
+    ],
+)
+def test_labels_names_the_classes(pack, labels):
+    model, batches = make_model(), list(map(make_batch, LABELS))
+    packed, expected = [pack(*batch) for batch in batches], stored_accordance(model, batches)
+
+    def loss_fn(batch):
+        return loss_of(model)(list(batch.values() if isinstance(batch, dict) else batch))
+
+    options = {"loss_fn": loss_fn, "batches": packed, "labels": labels}
+    flooding = Flooding(model, "auto", probe_every=1, **options)
+    flooding(torch.tensor(1.0))
+    found = probe_accordance(model, **options).accordance, flooding.metrics()["accordance"]
+    assert found == pytest.approx((expected, expected), abs=1e-6)
+    with pytest.raises(ValueError, match=r"labels is 'other', but batches\[0\] has"):
+        probe_accordance(model, loss_fn, packed, labels="other")
+    if isinstance(packed[0], dict):
+        with pytest.raises(TypeError, match="Pass labels="):
+            probe_accordance(model, loss_fn, packed)
+
+
+def test_an_index_in_the_labels_place_draws_a_warning():
+    model = make_model()
+    batches = [(*make_batch([0, 1]), torch.arange(2) + 2 * i) for i in range(3)]
+    with pytest.warns(UserWarning, match="No label repeats among these 6 rows"):
+        probe_accordance(model, loss_of(model), batches)
+
+
+def test_a_class_beyond_the_margin_has_cosine_0():
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.ones_(model.weight)
+    batch = torch.tensor([[5.0], [0.5], [0.5]]), torch.tensor([0, 1, 2])
+
+    def hinge(batch):
+        return (1 - model(batch[0])).relu().mean()
+
+    for count in (2, 7):  # class by class, and batch by batch
+        assert probe_accordance(model, hinge, [batch] * count).accordance == pytest.approx(1 / 3)
+
+
+def test_batches_that_cannot_be_cut_into_rows_are_explained():
+    model, y = make_model(), torch.tensor([0, 1, 0])
+    bag = torch.nn.EmbeddingBag(9, 3)
+    cases = [
+        (model, lambda b: loss_of(model)((b[0].mean(0), b[1])), (torch.randn(5, 3, 6), y)),
+        (bag, lambda b: F.cross_entropy(bag(*b[:2]), b[2]), (torch.arange(7), 2 * y.cumsum(0), y)),
+    ]
+    for owner, loss_fn, batch in cases:
+        with pytest.raises(ValueError, match="whose first dimension is 3"):
+            Flooding(owner, "auto", loss_fn=loss_fn, batches=[batch] * 40)
+
+
+def test_the_jackknife_makes_no_copy_of_all_sketches():
+    units, sizes = list(torch.randn(40, 16381)), []
+
+    class Sizes(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            sizes.append(result.nbytes if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    with Sizes():
+        assert standard_error(units, [0, 1] * 20, [i // 2 for i in range(40)]) > 0
+    assert max(sizes) < sum(unit.nbytes for unit in units) / 20

@@ -23,6 +23,7 @@ from floodingx_ext import (
 )
 from tests import reference
 from tests.accordance.test_tracker import expected, make_batches, tracked
+from tests.losses import UNLIKE
 from tests.models import assert_same_grads, loss_of, make_batch, make_model, rows_loss
 from tests.reference import assert_near, flatten, run_python
 from tests.training.test_class_gradients import Awkward
@@ -62,6 +63,15 @@ def check_ddp_steps_equal_one_process_on_the_global_batch(rank):
             assert_same_on_all_ranks([p.grad for p in model.parameters()])
             model.zero_grad()
         assert_same_on_all_ranks(model.state_dict())
+
+
+def check_unlike_terms_are_refused_as_for_micro_batches(rank):
+    model, (x, y) = make_model(), make_batch([[0, 0, 1], [0, 1, 1]][rank])
+    split = class_gradients(
+        lambda rows: UNLIKE["unlike terms"](model(x[rows]), y[rows], 1), model, y
+    )
+    with pytest.raises(ValueError, match="different denominators"):
+        split.backward()
 
 
 def check_a_parameter_that_only_one_rank_uses(rank):
