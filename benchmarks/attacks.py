@@ -18,10 +18,10 @@ from benchmarks.timing import describe_machine, markdown_table
 from examples.labelled_text import SAMPLE
 from floodingx_ext.data import read_examples
 from floodingx_ext.robustness._attacks import SUBSTITUTES, AttackSettings, ResourcePaths
-from floodingx_ext.robustness._textattack.campaign import attack_text
 from floodingx_ext.robustness._textattack.library import textattack
 from floodingx_ext.robustness._textattack.recipes import build_attack
 from floodingx_ext.robustness._textattack.resources import Resources
+from floodingx_ext.robustness._textattack.search import attack_text
 from floodingx_ext.robustness._victim import Victim, output_indices
 
 CPU = torch.device("cpu")

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification
+from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification, logging
 
 from examples.labelled_text import SAMPLE, read_rows
-from floodingx_ext._runs import quiet_transformers
 
 HUB_NAMES = {"base": "google-bert/bert-base-uncased", "tiny": "google/bert_uncased_L-2_H-128_A-2"}
 _TWO_LAYERS = {"num_hidden_layers": 2, "num_attention_heads": 2}
@@ -26,7 +25,7 @@ CONFIGS: dict[str, dict[str, int]] = {
 
 
 def load_bert(size: str, pretrained: bool, device: torch.device) -> Any:
-    quiet_transformers()
+    logging.set_verbosity_error()
     torch.manual_seed(0)
     if pretrained:
         return BertForSequenceClassification.from_pretrained(HUB_NAMES[size]).to(device)

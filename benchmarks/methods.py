@@ -13,7 +13,7 @@ import torch
 from benchmarks.timing import describe_machine, markdown_table, seconds_of
 from examples.labelled_text import SAMPLE
 from floodingx_ext import probe_accordance
-from floodingx_ext._runs.team import Team
+from floodingx_ext._runs.processes import Processes
 from floodingx_ext.data._splits import DataSource, load_splits
 from floodingx_ext.finetune._learner import Learner
 from floodingx_ext.finetune._loop import make_job
@@ -34,7 +34,7 @@ def measure(model: str, file: Path, steps: int, device: torch.device) -> dict[st
         # A level above the loss reverses every step, which is flooding's dearer case.
         own: dict[str, Any] = {"flooding": {"level": 9}, "flooding-x": {"probe_every": 10**9}}
         settings = make_settings(method, model=model, batch_size=32, **own.get(method, {}))
-        learners[method] = Learner(make_job(settings, splits, Team(device)), METHODS[method])
+        learners[method] = Learner(make_job(settings, splits, Processes(device)), METHODS[method])
         learners[method].step()
     job = learners["flooding-x"].job
     batches = list(itertools.islice(probe_rows(job), job.settings.probe_batches))

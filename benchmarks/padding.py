@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.timing import describe_machine, seconds_of
 from examples.labelled_text import SAMPLE
-from floodingx_ext._runs.team import Team
+from floodingx_ext._runs.processes import Processes
 from floodingx_ext.data._splits import DataSource, load_splits
 from floodingx_ext.finetune import find_level
 from floodingx_ext.finetune._learner import Learner
@@ -25,7 +25,9 @@ def speed(args: argparse.Namespace) -> dict[str, Any]:
     splits, learners = load_splits(DataSource(file=args.file)), {}
     for way, grouped in WAYS.items():
         settings = make_settings("plain", model=args.model, group_by_length=grouped, epochs=10**3)
-        learners[way] = Learner(make_job(settings, splits, Team(args.device)), METHODS["plain"])
+        learners[way] = Learner(
+            make_job(settings, splits, Processes(args.device)), METHODS["plain"]
+        )
         learners[way].step()
     seconds = dict.fromkeys(WAYS, 0.0)
     for _ in range(args.steps):  # in turns, so that both meet the same machine

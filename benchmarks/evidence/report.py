@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from benchmarks.evidence.cases import SEEDS
 from benchmarks.timing import markdown_table
 from floodingx_ext import LevelSearch
-from floodingx_ext.finetune._settings import RULES, rule_threshold
+from floodingx_ext._training import RULES, rule_threshold
 
 RESULTS = Path(__file__).parents[1] / "results" / "evidence"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.overfitting import plan, report
 from benchmarks.overfitting.runs import Study
-from floodingx_ext._runs.team import Team, choose_device
+from floodingx_ext._runs.processes import Processes, choose_device
 
 
 def main() -> None:
@@ -19,7 +19,9 @@ def main() -> None:
     )
     parser.add_argument("--device")
     args = parser.parse_args()
-    Study(args.data_dir, args.work, args.results, Team(choose_device(args.device))).run_missing()
+    Study(
+        args.data_dir, args.work, args.results, Processes(choose_device(args.device))
+    ).run_missing()
     try:
         print(report.tables(args.results))
         report.draw(args.results, args.results.with_suffix(".png"))

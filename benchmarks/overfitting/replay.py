@@ -7,9 +7,9 @@ from pathlib import Path
 
 from benchmarks.overfitting.plan import Case
 from floodingx_ext import LevelSearch
+from floodingx_ext._training import rule_threshold
 from floodingx_ext._training.level_search import LevelResult, Reading
 from floodingx_ext.data._named import DATASETS
-from floodingx_ext.finetune._settings import rule_threshold
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,10 +14,10 @@ from matplotlib.figure import Figure
 from benchmarks.overfitting.plan import CASES, GRID_CASE, LEVELS
 from benchmarks.overfitting.replay import Curve, crossing, level_in_one_run, search_result
 from benchmarks.timing import markdown_table
+from floodingx_ext._training import RULES
 from floodingx_ext._training.level_search import Reading
 from floodingx_ext._training.plots import draw_accordance, draw_losses
 from floodingx_ext.data._named import DATASETS
-from floodingx_ext.finetune._settings import RULES
 
 _SCORES = {"validation_loss": min, "accuracy": max, "perturbed_accuracy": max}
 

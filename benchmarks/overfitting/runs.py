@@ -14,13 +14,14 @@ from benchmarks.overfitting import plan
 from benchmarks.overfitting.plan import GRID_CASE, Case
 from benchmarks.overfitting.replay import Curve, search_result
 from floodingx_ext import probe_accordance
-from floodingx_ext._runs.team import Team
+from floodingx_ext._runs.processes import Processes
+from floodingx_ext._training import RULES
+from floodingx_ext.finetune import SEARCH
 from floodingx_ext.finetune._loop import make_job, run_training
 from floodingx_ext.finetune._methods.ascent import SAMPLE, direction
 from floodingx_ext.finetune._methods.flooding import Search
 from floodingx_ext.finetune._methods.plain import Event
 from floodingx_ext.finetune._run_folder import LOG
-from floodingx_ext.finetune._settings import RULES, SEARCH
 
 Result = dict[str, Any]
 
@@ -42,7 +43,7 @@ class Study:
     data: Path | None
     work: Path  # for the models
     results: Path
-    team: Team
+    processes: Processes
 
     def run_missing(self) -> None:
         """Several processes may run this at once: each takes the runs that no other has."""
@@ -76,7 +77,7 @@ class Study:
         settings = case.settings(SEARCH, seed, probe_every=case.probe_every, probe_batches=8)
         splits = case.splits(self.data, seed, plan.VALIDATION_ROWS)
         method = SearchWithHalfProbe if case.is_for_tuning else Search
-        run_training(settings, splits, folder, self.team, method_type=method)
+        run_training(settings, splits, folder, self.processes, method_type=method)
         events = map(json.loads, (folder / LOG).read_text().splitlines())
         readings = [event for event in events if event["event"] == "reading"]
         columns = [name for name in readings[0] if name != "event"]
@@ -95,14 +96,14 @@ class Study:
     def _flooded(self, method: str, seed: int, folder: Path, **options: Any) -> Result:
         splits = GRID_CASE.splits(self.data, seed, validation_rows=2)
         result = run_training(
-            GRID_CASE.settings(method, seed, **options), splits, folder, self.team
+            GRID_CASE.settings(method, seed, **options), splits, folder, self.processes
         )
         return {"level": result.get("flood_level"), **self._scores(folder, seed)}
 
     def _scores(self, model: Path, seed: int) -> Result:
         """Score on all validation rows: as they are, and after one step up their gradient."""
         settings = dataclasses.replace(GRID_CASE.settings("plain", seed), model=str(model))
-        job = make_job(settings, GRID_CASE.splits(self.data, seed, None), self.team)
+        job = make_job(settings, GRID_CASE.splits(self.data, seed, None), self.processes)
         classifier, examples = job.classifier, job.splits.validation
         classifier.model.eval().requires_grad_(False)
         rows = sorted(range(len(examples)), key=lambda row: len(examples.texts[row][0]))

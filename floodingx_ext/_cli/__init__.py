@@ -1,3 +1,3 @@
-"""The command line. Each command is a module with ``add_arguments`` and ``run``."""
+"""The command line: flags in, one call, text out."""
 
-from floodingx_ext._cli.commands import main
+from floodingx_ext._cli.entry import main

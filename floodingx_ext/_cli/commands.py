@@ -1,65 +1,124 @@
-"""Parses the command line, and turns errors into messages."""
+"""The commands. Each adds its flags to a parser, and returns the function that carries it out.
 
-import argparse
-import importlib
-import io
+They import what they need only then, since another command's extra need not be installed.
+"""
+
+import json
 import os
-import sys
-from collections.abc import Sequence
+from argparse import ArgumentParser
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
 
-from floodingx_ext import __version__
-from floodingx_ext._utils import install_advice
+import torch
 
-# The extra that each command needs, and its summary.
-_COMMANDS = {
-    "compare": ("attack", "find out whether flooding makes a classifier harder to attack"),
-    "train": ("train", "fine-tune a text classifier"),
-    "find-level": ("train", "find a flood level by training once without flooding"),
-    "inspect": ("train", "show how a data file is read"),
-    "attack": ("attack", "attack a classifier and measure its accuracy under attack"),
-    "table": ("attack", "train and attack a grid of models, and write the paper's table"),
-    "info": (None, "show which kernels were built, and which one each device uses"),
-}
+from floodingx_ext._accordance import native, why_no_kernel
+from floodingx_ext._cli.flags import add_flags, docstrings_of
+from floodingx_ext._options import Signature
+
+Run: TypeAlias = Callable[..., int | None]  # takes the given flags, and may return an exit status
+
+_FILES = ("file", "validation_file")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # labels may not fit the locale
-    parser = argparse.ArgumentParser(prog="floodingx", description="Flooding-X and its baselines.")
-    parser.add_argument("--version", action="version", version=f"floodingx_ext {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="command")
-    try:
-        for name, (_, summary) in _COMMANDS.items():
-            # Abbreviations would stop working whenever a flag is added.
-            command = commands.add_parser(
-                name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
-            )
-            if name in arguments[:1]:  # the others' extras need not be installed
-                module = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
-                module.add_arguments(command)
-                command.set_defaults(run=module.run)
-        args, unknown = parser.parse_known_args(arguments)
-        if unknown:
-            _refuse(commands.choices.get(arguments[0], parser), unknown)
-        args.run(args)
-    except ModuleNotFoundError as error:
-        extra = _COMMANDS[arguments[0]][0]
-        return _fail(f"{arguments[0]} needs {error.name}. {install_advice(extra) if extra else ''}")
-    except (ValueError, OSError, ImportError) as error:
-        return _fail(error)
-    except KeyboardInterrupt:
-        return 130
-    return 0
+def _printing(function: Callable[..., object]) -> Run:
+    def run(file: Path | None = None, validation_file: Path | None = None, **options: Any) -> None:
+        validation = {"validation": validation_file} if validation_file else {}
+        result = function(data=file, **validation, **options)
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1 or os.environ.get("RANK") == "0":
+            print(result)
+
+    return run
 
 
-def _refuse(command: argparse.ArgumentParser, unknown: list[str]) -> None:
-    """argparse would show the usage of floodingx itself, not that of the command."""
-    is_data = os.path.isfile(unknown[0]) and "--file" in command.format_usage()
-    advice = ". A data file goes after --file." if is_data else ""
-    command.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
+def train(parser: ArgumentParser) -> Run:
+    from floodingx_ext import finetune
+
+    add_flags(parser, finetune.TRAIN, _FILES)
+    return _printing(finetune.train)
 
 
-def _fail(message: object) -> int:
-    print(f"error: {message}", file=sys.stderr)
-    return 1
+def find_level(parser: ArgumentParser) -> Run:
+    from floodingx_ext import finetune
+
+    add_flags(parser, finetune.FIND_LEVEL, _FILES)
+    return _printing(finetune.find_level)
+
+
+def attack(parser: ArgumentParser) -> Run:
+    from floodingx_ext import robustness
+
+    parser.add_argument(
+        "model",
+        help="the classifier to attack: a folder from train, a saved model or LoRA adapter, or a "
+        "name on the hub. By default, it is attacked on the rows that train held out",
+    )
+    add_flags(parser, robustness.ATTACK, ["file"])
+    return _printing(robustness.attack)
+
+
+def compare(parser: ArgumentParser) -> Run:
+    from floodingx_ext import robustness
+
+    parser.add_argument(
+        "models",
+        nargs="*",
+        metavar="TRAINED_MODEL",
+        help="two or more trained classifiers, each to be judged against the first (default: "
+        "train the models on the data, starting from --model)",
+    )
+    add_flags(parser, robustness.COMPARE, _FILES)
+    return _printing(robustness.compare)
+
+
+def table(parser: ArgumentParser) -> Run:
+    from floodingx_ext import robustness
+
+    add_flags(parser, robustness.TABLE, _FILES)
+    return robustness.make_table
+
+
+def inspect(parser: ArgumentParser) -> Run:
+    from floodingx_ext import data
+
+    signature = Signature("inspect", data.ReadKeywords, data.DATA_GROUPS)
+    parser.add_argument("file", type=Path, help=docstrings_of(data.DataSource)["file"])
+    parser.add_argument(
+        "--json", action="store_true", dest="as_json", help="print the result as one JSON object"
+    )
+    add_flags(parser, signature)
+
+    def run(file: Path, as_json: bool, **options: Any) -> None:
+        examples = data.read_examples(file, signature.parse(options).make(data.ReadOptions))
+        data.check_several_classes(examples)
+        if as_json:
+            return print(json.dumps(examples.describe(), indent=2))
+        print(examples.summary(examples.source, most_labels=None))
+        print(
+            f"  first row: {', '.join(map(data.shown, (*examples.texts[0], examples.labels[0])))}"
+        )
+
+    return run
+
+
+def info(_: ArgumentParser) -> Run:
+    def path(device: torch.device) -> str:
+        if device.type == "mps":
+            return f"copied to the CPU, then {path(torch.device('cpu'))}"
+        if cause := why_no_kernel(device):
+            return f"plain torch ({cause})"
+        return f"{native.instruction_set()} kernel" if device.type == "cpu" else "CUDA kernel"
+
+    def run() -> None:
+        print(f"module: {native.__file__}")
+        print(f"torch: {torch.__version__}")
+        print(f"CPU kernels that run here: {', '.join(native.instruction_sets())}")
+        print(f"CUDA kernel: {native.CUDA_BUILD or 'not built'}")
+        print(f"cpu ({torch.get_num_threads()} threads): {path(torch.device('cpu'))}")
+        if accelerator := torch.accelerator.current_accelerator(check_available=True):
+            for index in range(torch.accelerator.device_count()):
+                device = torch.device(accelerator.type, index)
+                name = torch.cuda.get_device_name(index) if device.type == "cuda" else "accelerator"
+                print(f"{device} ({name}): {path(device)}")
+
+    return run

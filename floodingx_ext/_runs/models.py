@@ -34,13 +34,6 @@ def model_inputs(
     return {name: to_device(torch.tensor(ids), model.device) for name, ids in encoded.items()}
 
 
-def quiet_transformers() -> None:
-    import transformers
-
-    transformers.logging.set_verbosity_error()  # a new head is expected, not worth a report
-    transformers.logging.disable_progress_bar()
-
-
 def make_ready(model: Any, tokenizer: Any) -> None:
     if getattr(model, "use_kernels", False):  # or a model on a GPU would fetch code from the hub
         model.set_use_kernels(False)

@@ -10,10 +10,11 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from filelock import FileLock, Timeout
 
+from floodingx_ext._options import flag
 from floodingx_ext._utils import __version__, check_state
 
 SETTINGS, RESULT = "settings.json", "result.json"
@@ -73,7 +74,7 @@ class OutputFolder:
                 names = sorted(path.name for path in staging.iterdir() if path.is_file())
                 for name in names:
                     with (staging / name).open("ab") as file:
-                        flush_to_disk(file)
+                        os.fsync(file.fileno())
                     (staging / name).replace(self.path / name)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -99,10 +100,6 @@ class OutputFolder:
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         self.write_text(name, json.dumps(content, indent=2) + "\n")
 
-    def append_json(self, name: str, record: dict[str, Any]) -> None:
-        with self.writing(), (self.path / name).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(without_nan(record)) + "\n")
-
     def read_json(self, name: str, kind: str, fields: list[str]) -> dict[str, Any]:
         with self.reading(name):
             content: dict[str, Any] = json.loads((self.path / name).read_bytes())
@@ -119,14 +116,6 @@ class OutputFolder:
             yield
         except (ValueError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
             raise ValueError(f"{self.path / name} cannot be read: {error}{advice}") from None
-
-
-def flag(setting: str) -> str:
-    return f"--{setting.replace('_', '-')}"
-
-
-def flush_to_disk(file: IO[bytes]) -> None:
-    os.fsync(file.fileno())
 
 
 def without_nan(record: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,16 @@ from floodingx_ext._training.batches import LabelField, labels_of, take_rows
 from floodingx_ext._training.by_class import class_gradients, rows_by_class
 from floodingx_ext._training.denominators import Denominator, are_alike, read_loss
 from floodingx_ext._training.flooding import Flooding, fixed_level
-from floodingx_ext._training.level_search import LevelResult, LevelSearch, Reading
+from floodingx_ext._training.isolation import buffers_kept, random_state_kept
+from floodingx_ext._training.level_search import (
+    RULES,
+    LevelResult,
+    LevelSearch,
+    Losses,
+    Reading,
+    level_by_any_rule,
+    rule_threshold,
+)
 from floodingx_ext._training.loss import flood
 from floodingx_ext._training.parameters import Patterns, trainable_parameters
 from floodingx_ext._training.plots import draw_search
@@ -18,4 +27,3 @@ from floodingx_ext._training.prober import (
     usual_interval,
 )
 from floodingx_ext._training.split import ClassGradients
-from floodingx_ext._training.traceless import buffers_kept, random_state_kept

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from floodingx_ext._training.denominators import is_total_of, read_loss
-from floodingx_ext._training.traceless import random_state_kept, with_eager_gradients
+from floodingx_ext._training.isolation import random_state_kept, with_eager_gradients
 from floodingx_ext._utils import to_host, warn_caller
 
 CALLS_BETWEEN_CHECKS = 100

@@ -16,9 +16,9 @@ from floodingx_ext._accordance import Label, Labels, read_labels
 from floodingx_ext._training.additivity import Checks, parts_add_up
 from floodingx_ext._training.denominators import Denominator, are_alike, is_total_of, read_loss
 from floodingx_ext._training.graph import gradient_of, operations_of, uses_batch_statistics
+from floodingx_ext._training.isolation import buffers_kept
 from floodingx_ext._training.parameters import Parameters, trainable_parameters
 from floodingx_ext._training.split import ClassGradients, Part, is_weightless
-from floodingx_ext._training.traceless import buffers_kept
 from floodingx_ext._utils import check_loss, ddp_without_collectives, to_device, warn_caller
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, SupportsFloat
 
 from torch import Tensor
 
@@ -13,6 +13,20 @@ from floodingx_ext._utils import check_state, checked_count, header
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+# Where accordance must rise past, as a share of its value before any learning, -1 / (classes - 1).
+RULES = {"zero": 0.0, "three-quarters": 0.25}
+_FALLBACK_RULE = "three-quarters"
+
+
+def rule_threshold(rule: str, classes: int) -> float:
+    return 0.0 - RULES[rule] / (classes - 1)
+
+
+class Losses(NamedTuple):
+    step: int
+    training: float
+    validation: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,21 +170,57 @@ class LevelSearch:
         self._history = loaded._history
 
 
+def _around_best(losses: Sequence[Losses]) -> tuple[int, float, float, float] | None:
+    """Return the step of the lowest validation loss, and the training loss at and around it."""
+    best = min(range(len(losses)), key=lambda index: losses[index].validation, default=-1)
+    if best == len(losses) - 1:
+        return None
+    near = [each.training for each in losses[max(best - 1, 0) : best + 2]]
+    return losses[best].step, losses[best].training, min(near), max(near)
+
+
 def _from_validation_loss(history: tuple[Reading, ...], objection: str) -> LevelResult:
-    validated = [reading for reading in history if reading.validation_loss is not None]
-    if not validated:
-        return LevelResult(None, None, None, None, objection, history)
-    best = min(range(len(validated)), key=lambda index: validated[index].validation_loss or 0)
-    if best == len(validated) - 1:
-        explanation = f"{objection} Validation loss has not turned either."
+    losses = [
+        Losses(r.step, r.loss, r.validation_loss) for r in history if r.validation_loss is not None
+    ]
+    if not (found := _around_best(losses)):
+        explanation = f"{objection} Validation loss has not turned either." if losses else objection
         return LevelResult(None, None, None, None, explanation, history)
-    losses = [reading.loss for reading in validated[max(best - 1, 0) : best + 2]]
     explanation = (
         f"{objection} This is not the accordance criterion: these are the training losses around "
-        f"step {validated[best].step}, where validation loss was lowest."
+        f"step {found[0]}, where validation loss was lowest."
     )
-    level = validated[best].loss
-    return LevelResult("validation loss", level, min(losses), max(losses), explanation, history)
+    return LevelResult("validation loss", *found[1:], explanation, history)
+
+
+def level_by_any_rule(
+    readings: Sequence[Reading],
+    losses: Sequence[Losses],
+    final_loss: float,
+    rule: str,
+    patience: int,
+    classes: int,
+) -> tuple[str, LevelResult]:
+    """Try ``rule``, the three-quarters rule, the lowest validation loss, and the final loss."""
+    remarks = ""
+    for name in dict.fromkeys((rule, _FALLBACK_RULE)):
+        search = LevelSearch(patience, threshold=rule_threshold(name, classes))
+        for reading in readings:
+            search.update(**vars(dataclasses.replace(reading, validation_loss=None)))
+        if (result := search.result()).source is not None:
+            remarks += f"The {name} rule gave the level: {result.explanation}"
+            return name, dataclasses.replace(result, explanation=remarks)
+        remarks += f"The {name} rule gave no level: {result.explanation} "
+    if found := _around_best(losses):
+        remarks += "The level is the training loss where validation loss was lowest."
+        return "validation-loss", LevelResult("validation loss", *found[1:], remarks, ())
+    remarks += (
+        "Validation loss had no minimum either, so the level is the final training loss. The "
+        "model had not begun to overfit, and few steps will be flooded: try more epochs."
+    )
+    return "final-loss", LevelResult(
+        "training loss", final_loss, final_loss, final_loss, remarks, ()
+    )
 
 
 def _number(value: SupportsFloat, argument: str, low: float = 0, high: float = math.inf) -> float:

@@ -17,10 +17,10 @@ from floodingx_ext._training.batches import LabelField, labels_of, moved, take_r
 from floodingx_ext._training.by_class import rows_by_class
 from floodingx_ext._training.denominators import IGNORED, read_loss
 from floodingx_ext._training.graph import gradient_of
+from floodingx_ext._training.isolation import borrowed, ready_to_probe
 from floodingx_ext._training.jackknife import Sketcher, standard_error
 from floodingx_ext._training.parameters import Groups, Patterns, names_by_group, watched_parameters
 from floodingx_ext._training.tally import Gradient, NotFiniteError, Tally
-from floodingx_ext._training.traceless import borrowed, ready_to_probe
 from floodingx_ext._utils import check_loss, is_out_of_memory, to_host, warn_caller
 
 if TYPE_CHECKING:

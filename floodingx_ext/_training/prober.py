@@ -12,11 +12,11 @@ from torch import Tensor
 
 from floodingx_ext._training.batches import LabelField, labels_of
 from floodingx_ext._training.denominators import IGNORED
+from floodingx_ext._training.isolation import borrowed, random_state_kept
 from floodingx_ext._training.level_search import Reading
 from floodingx_ext._training.parameters import Patterns, watched_parameters
 from floodingx_ext._training.probe import NoPairError, probe_accordance, try_loss
 from floodingx_ext._training.running_sums import RunningSums
-from floodingx_ext._training.traceless import borrowed, random_state_kept
 from floodingx_ext._utils import Group, checked_count, sum_for_model, warn_caller
 
 PROBE_BATCHES = 8

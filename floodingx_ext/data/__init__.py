@@ -5,8 +5,16 @@ from floodingx_ext.data._memory import IN_MEMORY
 from floodingx_ext.data._named import DATASETS
 from floodingx_ext.data._names import key as column_key
 from floodingx_ext.data._reading import read_examples
-from floodingx_ext.data._separated import SEPARATORS
-from floodingx_ext.data._splits import DataSource, Splits, evaluation_rows, load_splits
-from floodingx_ext.data._table import ReadOptions, shown
+from floodingx_ext.data._splits import (
+    DATA_GROUPS,
+    DataKeywords,
+    DataSource,
+    SampleKeywords,
+    SplitKeywords,
+    Splits,
+    evaluation_rows,
+    load_splits,
+)
+from floodingx_ext.data._table import ReadKeywords, ReadOptions, shown
 
 __all__ = ["Examples", "ReadOptions", "read_examples"]

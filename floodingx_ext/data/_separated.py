@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from floodingx_ext.data import _names as names
 from floodingx_ext.data._bytes import Lines
-from floodingx_ext.data._table import MAX_BYTES, ReadOptions, Table, shown
+from floodingx_ext.data._table import MAX_BYTES, SEPARATORS, ReadOptions, Table, shown
 
-SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "pipe"}
 _TITLE_LINES = 20
 _SAMPLE_LINES = 200
 _MOST_LINES_IN_A_ROW = 100_000
@@ -189,11 +188,7 @@ def _csv_records(
             yield f"{text}\n"
 
     reader = csv.reader(
-        fed(),
-        delimiter=separator,
-        quotechar=_quote(quoting),
-        skipinitialspace=True,
-        strict=True,
+        fed(), delimiter=separator, quotechar=_quote(quoting), skipinitialspace=True, strict=True
     )
     line = start + 1
     try:

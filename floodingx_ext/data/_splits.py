@@ -4,45 +4,65 @@ import dataclasses
 import os
 import random
 from collections import defaultdict
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
+from floodingx_ext._options import FILE, FOLDER, SHARE, Parsed, one_of, option, whole
 from floodingx_ext.data import _named as named
 from floodingx_ext.data._examples import Examples, check_several_classes, label_key
 from floodingx_ext.data._reading import read_examples
-from floodingx_ext.data._table import ReadOptions, shown
+from floodingx_ext.data._table import ReadKeywords, ReadOptions, shown
+
+_HELD_OUT = 0.1
+
+
+class DataKeywords(ReadKeywords, total=False):
+    dataset: str | None
+    data_dir: str | os.PathLike[str] | None
+
+
+class SampleKeywords(TypedDict, total=False):
+    rows: int | None
+    validation_rows: int | None
+
+
+class SplitKeywords(DataKeywords, SampleKeywords, total=False):
+    validation_share: float | None
+    split_seed: int | None
 
 
 @dataclasses.dataclass(frozen=True)
 class DataSource:
-    dataset: str | None = None
-    data_dir: Path | None = None
-    file: Path | Examples | None = None
-    validation_file: Path | Examples | None = None
+    dataset: str | None = option(one_of(named.DATASETS))
+    """One of the paper's data sets, read from the hub, --data-dir or --file."""
+    data_dir: Path | None = option(FOLDER)
+    """Read the paper's data sets from this folder instead of the Hugging Face hub."""
+    file: Path | Examples | None = option(FILE)
+    """Labelled texts (CSV, TSV, Excel, JSON, Parquet, fastText, or a folder per class)."""
+    validation_file: Path | Examples | None = option(FILE)
+    """A file of rows to validate on (default: hold out some training rows)."""
     options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
-    validation_share: float | None = None
-    rows: int | None = None
-    validation_rows: int | None = None
-    split_seed: int = 0
+    validation_share: float | None = option(SHARE)
+    """Share of the rows to hold out if there is no validation file (default: {_HELD_OUT})."""
+    rows: int | None = option(whole(2))
+    """Train on a stratified sample of N rows."""
+    validation_rows: int | None = option(whole(1))
+    """Validate on a stratified sample of N rows."""
+    split_seed: int = option(whole(0), 0)
+    """Random seed for holding out and sampling rows."""
     validates_on_test: bool = False  # a named data set without development rows keeps all its rows
 
     @classmethod
-    def of(cls, data: Any, validation: Any, given: Mapping[str, Any]) -> "DataSource":
-        """Take from ``given`` the options that are fields of this class or of ReadOptions."""
-        options = ReadOptions.of(given)
+    def of(cls, data: Any, validation: Any, parsed: Parsed) -> "DataSource":
+        options = parsed.make(ReadOptions)
 
         def path_or_rows(source: Any) -> Path | Examples | None:
             if isinstance(source, (str, os.PathLike)):
                 return Path(source)
             return None if source is None else read_examples(source, options)
 
-        own = {f.name: given[f.name] for f in dataclasses.fields(cls) if f.name in given}
-        files: dict[str, Any] = {
-            "file": path_or_rows(data),
-            "validation_file": path_or_rows(validation),
-        }
-        return cls(**own | files, options=options)
+        file, validation_file = map(path_or_rows, (data, validation))
+        return parsed.make(cls, file=file, validation_file=validation_file, options=options)
 
     @property
     def name(self) -> str:
@@ -59,6 +79,12 @@ class DataSource:
         paths = {k: Path(stored[k]) for k in ("data_dir", "file", "validation_file") if stored[k]}
         options = ReadOptions(**stored["options"] | {"text": tuple(stored["options"]["text"])})
         return cls(**{**stored, **paths, "options": options})
+
+
+DATA_GROUPS = {
+    "data": DataSource,
+    "reading a file (default: worked out from the file)": ReadOptions,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +117,7 @@ def load_splits(source: DataSource) -> Splits:
     if validation is None and source.validates_on_test and source.dataset:
         validation = evaluation_rows(source)
     if validation is None:
-        train, validation = hold_out(train, source.validation_share or 0.1, source.split_seed)
+        train, validation = hold_out(train, source.validation_share or _HELD_OUT, source.split_seed)
     elif source.validation_share:
         raise ValueError(
             f"--validation-share has no effect: {validation.source} is for validation."

@@ -2,31 +2,60 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
+
+from floodingx_ext._options import COLUMN, NAME, ON_OR_OFF, SWITCH, Kind, as_text, one_of, option
 
 MAX_BYTES = 10**9
+SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "pipe"}
+
+
+def _separator(value: object) -> str:
+    by_name = {name: character for character, name in SEPARATORS.items()} | {r"\t": "\t"}
+    character = by_name.get(as_text(value).lower(), as_text(value))
+    if len(character) != 1 or character in '"\r\n':
+        raise ValueError(f"must be one character or 'tab', not {value!r}")
+    return character
 
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
     """What is None or empty is worked out from the file."""
 
-    text: tuple[str, ...] = ()
-    label: str | None = None
-    separator: str | None = None
-    quoting: Literal["csv", "single", "none"] | None = None
-    header: bool | None = None
-    encoding: str | None = None  # UTF-8
-    part: str | None = None  # a workbook's sheet, or a JSON object's key
-    drop_blank: bool = False
+    text: tuple[str, ...] = option(COLUMN, ())
+    """The column that holds the texts, or the two columns of a pair."""
+    label: str | None = option(COLUMN)
+    """The column of labels, by name or by number from 1."""
+    separator: str | None = option(Kind(_separator, "CHARACTER"))
+    """The character between cells, or the word tab."""
+    quoting: Literal["csv", "single", "none"] | None = option(one_of(("csv", "single", "none")))
+    """Whether double quotes enclose cells (csv), single quotes do (single), or quotes are part of
+    the text (none)."""
+    header: bool | None = option(ON_OR_OFF)
+    """Whether the first row names the columns."""
+    encoding: str | None = option(NAME)
+    """The encoding of a text file, such as cp1252 or utf-16 (default: utf-8)."""
+    part: str | None = option(NAME)
+    """The sheet of a workbook, or the key of a JSON object, that holds the rows."""
+    drop_blank: bool = option(SWITCH, False)
+    """Leave out the rows whose text or label is blank, instead of stopping."""
 
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "ReadOptions":
-        """Take from ``given`` the options that are fields of this class."""
-        if len(text := tuple(given.get("text", ()))) > 2:
-            raise ValueError(f"--text names {len(text)} columns, but a row has one text or two.")
-        own = {f.name: given[f.name] for f in dataclasses.fields(cls) if f.name in given}
-        return dataclasses.replace(cls(**own), text=text)
+    def __post_init__(self) -> None:
+        if not isinstance(self.text, str) and len(self.text) > 2:
+            raise ValueError(
+                f"--text names {len(self.text)} columns, but a row has one text or two."
+            )
+
+
+class ReadKeywords(TypedDict, total=False):
+    text: str | int | Sequence[str | int] | None
+    label: str | int | None
+    separator: str | None
+    quoting: str | None
+    header: bool | None
+    encoding: str | None
+    part: str | None
+    drop_blank: bool | None
 
 
 @dataclasses.dataclass

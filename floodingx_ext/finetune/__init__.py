@@ -4,28 +4,19 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from floodingx_ext._utils import install_advice
-from floodingx_ext.finetune._functions import MOST_CLASSES_TO_PAIR, find_level, train
+from floodingx_ext.finetune._functions import FIND_LEVEL, TRAIN, find_level, train
 from floodingx_ext.finetune._level import reversed_steps
 from floodingx_ext.finetune._loop import run_training
-from floodingx_ext.finetune._options import (
-    CHOICES,
-    LISTS,
-    PARSERS,
-    READING,
-    SAMPLING,
-    SWITCHES,
-    checked,
-    fields_in,
-)
 from floodingx_ext.finetune._result import TrainResult, flooding_remark
 from floodingx_ext.finetune._run_folder import FIRST_RUN, StoredRun
 from floodingx_ext.finetune._settings import (
-    METHOD_DEFAULTS,
     SEARCH,
+    SHARED_SETTINGS,
     TRAINING_METHODS,
     TWO_RUNS,
+    MethodKeywords,
     Settings,
-    settings_for_each,
+    settings_for,
 )
 
 if TYPE_CHECKING:
@@ -35,8 +26,7 @@ __all__ = ["FloodingTrainer", "TrainResult", "find_level", "train"]
 
 if importlib.util.find_spec("transformers") is None:
     raise ModuleNotFoundError(
-        f"floodingx_ext.finetune needs transformers. {install_advice('train')}",
-        name="transformers",
+        f"floodingx_ext.finetune needs transformers. {install_advice('train')}", name="transformers"
     )
 
 

@@ -14,14 +14,12 @@ from floodingx_ext._runs import (
     Batch,
     make_ready,
     model_inputs,
-    quiet_transformers,
     token_limit,
 )
 from floodingx_ext._utils import to_device
 from floodingx_ext.data import Examples, label_key
-from floodingx_ext.finetune._settings import Settings
+from floodingx_ext.finetune._settings import PRECISIONS, Settings
 
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _ROWS_PER_TOKENIZER_CALL = 1000
 _BERTS = ("bert", "roberta", "xlm-roberta")
 
@@ -139,7 +137,6 @@ def _are_equal(ids: Tensor, others: Tensor) -> bool:
 def load_classifier(settings: Settings, classes: list[str], device: torch.device) -> Classifier:
     import transformers
 
-    quiet_transformers()
     try:
         config = transformers.AutoConfig.from_pretrained(settings.model)
         config.id2label = dict(enumerate(_in_head_order(classes, config)))

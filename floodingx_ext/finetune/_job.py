@@ -2,11 +2,12 @@
 
 import dataclasses
 
-from floodingx_ext._runs import Team
+from floodingx_ext._runs import Processes
+from floodingx_ext._training import rule_threshold
 from floodingx_ext.data import Splits
 from floodingx_ext.finetune._classifier import Classifier
 from floodingx_ext.finetune._schedule import Schedule
-from floodingx_ext.finetune._settings import Settings, rule_threshold
+from floodingx_ext.finetune._settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,12 +16,12 @@ class Job:
     splits: Splits
     schedule: Schedule
     classifier: Classifier
-    team: Team
+    processes: Processes
 
     @property
     def rows_per_pass(self) -> int:
         """The most rows that this process puts through the model at once."""
-        own_share = -(-self.settings.batch_size // self.team.size)
+        own_share = -(-self.settings.batch_size // self.processes.size)
         return min(own_share, self.settings.micro_batch_size or own_share)
 
     @property
@@ -30,6 +31,8 @@ class Job:
 
     def validate(self) -> dict[str, float]:
         examples = self.splits.validation
-        rows = self.team.share(list(range(len(examples))))
-        loss, right = self.team.total(*self.classifier.score(examples, rows, self.rows_per_pass))
+        rows = self.processes.share(list(range(len(examples))))
+        loss, right = self.processes.total(
+            *self.classifier.score(examples, rows, self.rows_per_pass)
+        )
         return {"validation_loss": loss / len(examples), "accuracy": right / len(examples)}

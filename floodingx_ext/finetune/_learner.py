@@ -14,7 +14,7 @@ from floodingx_ext.finetune._methods.plain import Event, Method
 class Learner:
     def __init__(self, job: Job, method_type: type[Method]):
         self.job = job
-        torch.manual_seed(job.schedule.seed("method"))  # the same on every process
+        job.processes.seed(job.schedule.seed("method"))  # the same on every process
         self.method = method_type(job)
         model_parameters = [p for p in job.classifier.model.parameters() if p.requires_grad]
         self._parameters = model_parameters + self.method.parameters()
@@ -24,7 +24,9 @@ class Learner:
         ]
         decay = job.settings.weight_decay
         # Fused AdamW on MPS applies a step that overflowed: pytorch/pytorch#186360.
-        self._is_fused = not (job.team.device.type == "mps" and job.classifier.scaler.is_enabled())
+        self._is_fused = not (
+            job.processes.device.type == "mps" and job.classifier.scaler.is_enabled()
+        )
         self._optimizer = torch.optim.AdamW(
             groups, weight_decay=decay, eps=1e-8, fused=self._is_fused
         )
@@ -41,10 +43,10 @@ class Learner:
                 f"The loss is {loss} at step {self.steps_done + 1}. Lower --learning-rate"
                 f"{', or use --precision bf16' if scaler.is_enabled() else ''}."
             )
-        job.team.add_up_gradients(self._parameters)
+        job.processes.add_up_gradients(self._parameters)
         events = self.method.finish_step(self.steps_done + 1, loss)
         # GradScaler initialises on its first scale(), which a rank without rows never calls.
-        scaler.scale(torch.zeros((), device=job.team.device))
+        scaler.scale(torch.zeros((), device=job.processes.device))
         if job.settings.clip:
             scaler.unscale_(self._optimizer)
             torch.nn.utils.clip_grad_norm_(self._parameters, job.settings.clip)
@@ -59,14 +61,14 @@ class Learner:
 
     def _backward(self, rows: list[int]) -> float:
         job = self.job
-        torch.manual_seed(job.schedule.seed("step", self.steps_done, job.team.rank))
-        own, weights, losses = job.team.share(rows), [], []
+        job.processes.seed(job.schedule.seed("step", self.steps_done, job.processes.rank))
+        own, weights, losses = job.processes.share(rows), [], []
         for start in range(0, len(own), job.rows_per_pass):
             part = own[start : start + job.rows_per_pass]
             weights.append(len(part) / len(rows))
             batch = job.classifier.encode(job.splits.train, part)
             losses.append(self.method.backward(batch, weights[-1]))
-        return job.team.total(sum(map(operator.mul, weights, read_numbers(losses))))[0]
+        return job.processes.total(sum(map(operator.mul, weights, read_numbers(losses))))[0]
 
     def metrics(self) -> dict[str, float]:
         """Return means over the steps since the last call."""

@@ -1,15 +1,11 @@
-"""A flood level from the log of any unflooded run, by the first rule that gives one."""
+"""What a run's log says about flooding."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from floodingx_ext._training import LevelResult, LevelSearch, Reading
-from floodingx_ext.finetune._settings import rule_threshold
+from floodingx_ext._training import LevelResult, Losses, Reading, level_by_any_rule
 
 Log = Sequence[Mapping[str, Any]]
-
-_FALLBACK_RULE = "three-quarters"
 
 
 def readings_in(log: Log) -> list[Reading]:
@@ -22,50 +18,24 @@ def readings_in(log: Log) -> list[Reading]:
 
 
 def choose_level(log: Log, rule: str, patience: int, classes: int) -> dict[str, Any]:
-    """Try ``rule``, the three-quarters rule, the lowest validation loss, and the final loss."""
-    readings, objections = readings_in(log), list[str]()
-    unvalidated = [dataclasses.replace(r, validation_loss=None) for r in readings]
-    for name in dict.fromkeys((rule, _FALLBACK_RULE)):
-        result = _replayed(unvalidated, patience, rule_threshold(name, classes))
-        if result.source is not None:
-            return _choice(result, name, [*objections, f"The {name} rule gave the level:"])
-        objections.append(f"The {name} rule gave no level: {result.explanation}")
-    losses = _losses(log, readings)
-    result = _replayed(losses, patience, 0)
-    if result.source is not None:
-        note = "The level is the training loss where validation loss was lowest."
-        return _choice(dataclasses.replace(result, explanation=note), "validation-loss", objections)
-    last = [e["raw_loss"] for e in log if e["event"] == "train" and e["raw_loss"] is not None][-1]
-    note = (
-        "Validation loss had no minimum either, so the level is the final training loss. The "
-        "model had not begun to overfit, and few steps will be flooded: try more epochs."
-    )
-    result = LevelResult("training loss", last, last, last, note, ())
-    return _choice(result, "final-loss", objections)
-
-
-def _losses(log: Log, readings: Sequence[Reading]) -> list[Reading]:
-    """Return training and validation loss side by side, with an accordance that never turns."""
-    if any(reading.validation_loss is not None for reading in readings):
-        return [dataclasses.replace(reading, accordance=-1) for reading in readings]
-    training = {event["step"]: event["raw_loss"] for event in log if event["event"] == "train"}
-    return [
-        Reading(event["step"], training[event["step"]], -1, None, event["validation_loss"])
-        for event in log
-        if event["event"] == "validation" and training.get(event["step"]) is not None
+    """Return the level of an unflooded run, as its result stores it."""
+    readings = readings_in(log)
+    training = {e["step"]: e["raw_loss"] for e in log if e["event"] == "train"}
+    training = {step: loss for step, loss in training.items() if loss is not None}
+    losses = [
+        Losses(r.step, r.loss, r.validation_loss) for r in readings if r.validation_loss is not None
+    ] or [
+        Losses(e["step"], training[e["step"]], e["validation_loss"])
+        for e in log
+        if e["event"] == "validation" and e["step"] in training and e["validation_loss"] is not None
     ]
+    final_loss = [*training.values()][-1]
+    name, result = level_by_any_rule(readings, losses, final_loss, rule, patience, classes)
+    return {**summary_of(result), "threshold": result.threshold, "rule": name}
 
 
-def _replayed(readings: Sequence[Reading], patience: int, threshold: float) -> LevelResult:
-    search = LevelSearch(patience, threshold=threshold)
-    for reading in readings:
-        search.update(**vars(reading))
-    return search.result()
-
-
-def _choice(result: LevelResult, rule: str, remarks: Sequence[str]) -> dict[str, Any]:
-    figures = {key: getattr(result, key) for key in ("source", "level", "low", "high", "threshold")}
-    return {**figures, "rule": rule, "explanation": " ".join([*remarks, result.explanation])}
+def summary_of(result: LevelResult) -> dict[str, Any]:
+    return {key: getattr(result, key) for key in ("source", "level", "low", "high", "explanation")}
 
 
 def reversed_steps(log: Log) -> int:

@@ -10,9 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from floodingx_ext._runs import Progress, Team
+from floodingx_ext._runs import Processes, Progress
 from floodingx_ext._training import draw_search
 from floodingx_ext._utils import is_out_of_memory
 from floodingx_ext.data import Splits
@@ -32,20 +30,20 @@ _WORK_PER_CHECKPOINT = 20  # so that saving takes at most 5% of the time
 _BYTES_PER_TOKEN, _BYTES_OF_SMALL_FILES = 150, 1 << 16  # more than saving takes beside the weights
 
 
-def make_job(settings: Settings, splits: Splits, team: Team) -> Job:
+def make_job(settings: Settings, splits: Splits, processes: Processes) -> Job:
     schedule = Schedule(settings, len(splits.train))
-    torch.manual_seed(schedule.seed("head"))
-    classifier = load_classifier(settings, splits.classes, team.device)
+    processes.seed(schedule.seed("head"))
+    classifier = load_classifier(settings, splits.classes, processes.device)
     if settings.group_by_length:
         schedule.lengths = classifier.lengths(splits.train.texts, classifier.max_length)
-    return Job(settings, splits, schedule, classifier, team)
+    return Job(settings, splits, schedule, classifier, processes)
 
 
 def run_training(
     settings: Settings,
     splits: Splits,
     output: Path,
-    team: Team,
+    processes: Processes,
     *,
     overwrite: bool = False,
     checkpoint_every: int | None = None,
@@ -53,26 +51,31 @@ def run_training(
 ) -> dict[str, Any]:
     """Start the run in ``output``, resume it, or find it finished. Return its result."""
     folder = RunFolder(output, settings, splits, overwrite)
-    with folder.locked() if team.is_rank_zero else contextlib.nullcontext(), _memory_advice(team):
-        if (result := team.from_rank_zero(folder.finished_result)) is not None:
+    with (
+        folder.locked() if processes.is_rank_zero else contextlib.nullcontext(),
+        _memory_advice(processes),
+    ):
+        if (result := processes.from_rank_zero(folder.finished_result)) is not None:
             return {**result, "was_finished": True}
         # Before the folder changes: a mistyped model must not cost the run that it was to replace.
-        learner = Learner(make_job(settings, splits, team), method_type or METHODS[settings.method])
-        checkpoint = team.from_rank_zero(folder.begin)
+        learner = Learner(
+            make_job(settings, splits, processes), method_type or METHODS[settings.method]
+        )
+        checkpoint = processes.from_rank_zero(folder.begin)
         if isinstance(learner.method, SecondRun):
             learner.method.adopt(*_first_run(learner.job, output, checkpoint_every))
         return _Loop(learner, folder, checkpoint, checkpoint_every).run()
 
 
 @contextlib.contextmanager
-def _memory_advice(team: Team) -> Iterator[None]:
+def _memory_advice(processes: Processes) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
         raise ValueError(
-            f"{team.device} ran out of memory. Set --micro-batch-size, or lower --max-length."
+            f"{processes.device} ran out of memory. Set --micro-batch-size, or lower --max-length."
         ) from error
 
 
@@ -82,7 +85,7 @@ def _first_run(
     """Return the level that the search gives, and the seconds that it took."""
     settings, path = dataclasses.replace(job.settings, method=SEARCH), output / FIRST_RUN
     options: dict[str, Any] = {"checkpoint_every": checkpoint_every, "method_type": FirstRun}
-    result = run_training(settings, job.splits, path, job.team, **options)
+    result = run_training(settings, job.splits, path, job.processes, **options)
 
     def conclude() -> dict[str, Any]:
         classes = len(job.splits.classes)
@@ -91,7 +94,7 @@ def _first_run(
         print(f"Flooding at {search['level']:.3g}. {search['explanation']}", file=sys.stderr)
         return search
 
-    return job.team.from_rank_zero(conclude), result["train_seconds"]
+    return job.processes.from_rank_zero(conclude), result["train_seconds"]
 
 
 class _Loop:
@@ -110,7 +113,7 @@ class _Loop:
             learner.load_state_dict(checkpoint["learner"])
             self._seconds = checkpoint["seconds"]
         self._progress = Progress(
-            self._job.schedule.steps, learner.steps_done, self._job.team.is_rank_zero
+            self._job.schedule.steps, learner.steps_done, self._job.processes.is_rank_zero
         )
 
     def run(self) -> dict[str, Any]:
@@ -118,7 +121,7 @@ class _Loop:
         self._introduce()
         room = (
             self._folder.room_kept(self._model_bytes())
-            if job.team.is_rank_zero
+            if job.processes.is_rank_zero
             else contextlib.nullcontext()
         )
         with contextlib.closing(self._progress), room, _stop_requests() as stop:
@@ -128,11 +131,11 @@ class _Loop:
                     break
                 if self._is_epoch_end() and not learner.method.validates_itself:
                     self._record({"event": "validation", **job.validate()})
-                must_stop = job.team.total(stop.is_set())[0] > 0
-                if job.team.is_rank_zero and (must_stop or self._is_checkpoint_due()):
+                must_stop = job.processes.total(stop.is_set())[0] > 0
+                if job.processes.is_rank_zero and (must_stop or self._is_checkpoint_due()):
                     self._save_checkpoint()
                 if must_stop:
-                    job.team.total(0)  # torchrun ends rank 0 as soon as another process exits
+                    job.processes.total(0)  # torchrun ends rank 0 as soon as another process exits
                     self._progress.say(
                         f"Stopped after step {learner.steps_done}. The same command resumes, "
                         "without --overwrite."
@@ -144,19 +147,19 @@ class _Loop:
         result = {
             "steps": learner.steps_done,
             "train_seconds": round(self._seconds + outcome.get("search_seconds", 0), 3),
-            "device": job.team.device.type,
-            "processes": job.team.size,
+            "device": job.processes.device.type,
+            "processes": job.processes.size,
             "max_length": job.classifier.max_length,
             **scores,
             **outcome,
         }
-        return job.team.from_rank_zero(lambda: self._folder.finish(self._save_model, result))
+        return job.processes.from_rank_zero(lambda: self._folder.finish(self._save_model, result))
 
     def _introduce(self) -> None:
-        job, say = self._job, self._progress.say
+        job, say, device = self._job, self._progress.say, self._job.processes.device.type
         say(
             f"{job.settings.method} on {job.settings.model}: {job.schedule.steps:,} steps of "
-            f"{job.settings.batch_size} rows, on {job.team.size} x {job.team.device.type}."
+            f"{job.settings.batch_size} rows, on {job.processes.size} x {device}."
         )
         if job.schedule.warmup_was_cut:
             say(f"A warm-up of {job.settings.warmup} steps is longer than the run; it takes 10%.")
@@ -179,7 +182,7 @@ class _Loop:
         return self._learner.steps_done % self._job.schedule.steps_per_epoch == 0
 
     def _record(self, event: Event, is_shown: bool = True) -> None:
-        if not self._job.team.is_rank_zero:
+        if not self._job.processes.is_rank_zero:
             return
         step = self._learner.steps_done
         epoch = round(step / self._job.schedule.steps_per_epoch, 4)

@@ -9,7 +9,7 @@ from floodingx_ext.data import Examples
 from floodingx_ext.finetune._run_folder import PLOT, PROBE_PLOT
 from floodingx_ext.finetune._settings import SEARCH
 
-ENOUGH_REVERSED_STEPS = 4000  # docs/results.md shows no gain in the worst case with fewer
+ENOUGH_REVERSED_STEPS = 4000  # see docs/results.md
 
 
 def flooding_remark(reversed_steps: int) -> str:
@@ -17,8 +17,8 @@ def flooding_remark(reversed_steps: int) -> str:
     if reversed_steps >= ENOUGH_REVERSED_STEPS:
         return count
     return (
-        f"{count} That may be too few: our only SST-2 run that gained worst-case accuracy "
-        f"reversed about {ENOUGH_REVERSED_STEPS:,}. More --epochs give more reversed steps."
+        f"{count} That may be too few: do not expect a gain from fewer than about "
+        f"{ENOUGH_REVERSED_STEPS:,}. More --epochs give more reversed steps."
     )
 
 

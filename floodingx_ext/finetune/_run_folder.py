@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from floodingx_ext._runs import RESULT, SETTINGS, OutputFolder, flush_to_disk, versions, without_nan
+from floodingx_ext._runs import RESULT, SETTINGS, OutputFolder, versions, without_nan
 from floodingx_ext._utils import check_state, header
 from floodingx_ext.data import Splits
 from floodingx_ext.finetune._settings import Settings
@@ -133,7 +134,7 @@ class RunFolder(StoredRun):
     def save_checkpoint(self, state: dict[str, Any]) -> None:
         self._write_log()
         with (self.path / LOG).open("ab") as log:
-            flush_to_disk(log)
+            os.fsync(log.fileno())
             state = {**header("RunCheckpoint", 1), "log_bytes": log.tell(), **state}
         self.write_files(lambda staging: torch.save(state, staging / CHECKPOINT))
 

@@ -1,108 +1,166 @@
 """What decides a run's weights, with the defaults of Flooding-X's published scripts."""
 
 import dataclasses
-from typing import Any
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, TypedDict
 
-from floodingx_ext._runs import flag
+import torch
+
+from floodingx_ext._options import (
+    NAME,
+    NON_NEGATIVE,
+    ON_OR_OFF,
+    POSITIVE,
+    SHARE,
+    Kind,
+    Parsed,
+    flag,
+    one_of,
+    option,
+    options_of,
+    whole,
+)
+from floodingx_ext._training import PROBE_BATCHES, RULES
 
 SEARCH = "find-level"  # not a method to train with: plain training that takes readings
 TWO_RUNS = "flooding-x-two-runs"  # a search, and then flooding at its level from the first step
+_ADVERSARIAL = ("pgd", "freelb", "tavat", "infobert")
+_PROBING = ("flooding-x", TWO_RUNS, SEARCH)
+TRAINING_METHODS = ("plain", "flooding", "flooding-x", TWO_RUNS, "label-smoothing", *_ADVERSARIAL)
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-# Where accordance must rise past, as a share of its value before any learning, -1 / (classes - 1).
-RULES = {"zero": 0.0, "three-quarters": 0.25}
 
-_SHARED = {"batch_size": 32, "epochs": 10, "warmup": "10%", "weight_decay": 0.01, "clip": 0.0}
-_PROBING = {"probe_every": None, "probe_batches": 8, "patience": 2, "rule": "zero"}
-_ASCENT = {"adv_steps": 3, "adv_step_size": 0.03, "adv_init": 0.05, "adv_bound": 0.0, "clip": 1.0}
-_SHORT = {"batch_size": 16, "epochs": 5, "warmup": "500"}
-
-# A method takes the settings that are listed for it, and no others of this kind.
-METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
-    "plain": _SHARED,
-    "flooding": _SHARED | {"level": None},
-    "flooding-x": _SHARED | _PROBING,
-    TWO_RUNS: _SHARED | _PROBING,
-    "label-smoothing": _SHARED | {"smoothing": 0.1},
-    "pgd": _SHARED | _ASCENT | {"epochs": 6, "warmup": "500", "weight_decay": 1e-6},
-    "freelb": _SHARED | _ASCENT | {"adv_steps": 5},
-    "tavat": _SHARED | _ASCENT | _SHORT | {"adv_init": 0.2, "adv_bound": 0.5, "weight_decay": 1e-6},
-    "infobert": _SHARED
-    | _ASCENT
-    | _SHORT
-    | {"adv_step_size": 0.04, "adv_init": 0.08, "info_beta": 0.005, "info_gamma": 0.005},
-    SEARCH: _SHARED | _PROBING,
-}
-TRAINING_METHODS = [method for method in METHOD_DEFAULTS if method != SEARCH]
+def _warmup(value: object) -> str:
+    if not re.fullmatch(r"\d{1,18}|\d{1,2}(\.\d+)?%", text := str(value)):
+        raise ValueError(f"must be steps, such as 500, or a share, such as 10%, not {text!r}")
+    return text
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    method: str
-    model: str = "google-bert/bert-base-uncased"
-    seed: int = 42
-    max_length: int | None = None  # 512 tokens, or what the model can take
-    learning_rate: float = 2e-5
-    precision: str = "fp32"
-    micro_batch_size: int | None = None
-    group_by_length: bool = False
-    batch_size: int  # over all processes
-    epochs: int
-    warmup: str  # steps, or a share of the run such as "10%"
-    weight_decay: float
-    clip: float  # 0 for none
-    level: float | None = None
-    smoothing: float = 0.0
-    probe_every: int | None = None
-    probe_batches: int = 0
-    patience: int = 0
-    rule: str = "zero"
-    adv_steps: int = 0
-    adv_step_size: float = 0.0
-    adv_init: float = 0.0
-    adv_bound: float = 0.0  # 0 for none
-    info_beta: float = 0.0
-    info_gamma: float = 0.0
+    method: str = option(one_of(TRAINING_METHODS), "flooding-x")
+    """The training method; {TWO_RUNS} always finds a level, and --level alone selects flooding."""
+    model: str = option(NAME, "google-bert/bert-base-uncased")
+    """The Hugging Face name or the folder of the model to fine-tune."""
+    seed: int = option(whole(0), 42)
+    """Random seed for the classification head, the row order and dropout."""
+    max_length: int | None = option(whole(1))
+    """Cut rows to N tokens (default: 512, or the model's limit)."""
+    learning_rate: float = option(POSITIVE, 2e-5)
+    """AdamW's peak learning rate, which then falls linearly."""
+    precision: str = option(one_of(PRECISIONS), "fp32")
+    """The number format; bf16 and fp16 use mixed precision."""
+    micro_batch_size: int | None = option(whole(1))
+    """Run the model on at most N rows at once, to save memory."""
+    group_by_length: bool = option(ON_OR_OFF, False)
+    """Whether to batch rows of like length, which saves the time spent on padding."""
+    batch_size: int = option(whole(1), 32, exceptions={"tavat": 16, "infobert": 16})
+    """Number of rows per optimizer step, summed over all processes."""
+    epochs: int = option(whole(1), 10, exceptions={"pgd": 6, "tavat": 5, "infobert": 5})
+    """Number of passes over the training rows."""
+    warmup: str = option(
+        Kind(_warmup, "N"), "10%", exceptions={"pgd": "500", "tavat": "500", "infobert": "500"}
+    )
+    """Length of the learning rate's warm-up, in steps or as a share of the run."""
+    weight_decay: float = option(NON_NEGATIVE, 0.01, exceptions={"pgd": 1e-6, "tavat": 1e-6})
+    """Weight decay, which spares biases and normalisation weights."""
+    clip: float = option(NON_NEGATIVE, 0.0, exceptions=dict.fromkeys(_ADVERSARIAL, 1.0))
+    """Clip the gradient to this norm; 0 turns clipping off."""
+    level: float | None = option(NON_NEGATIVE, methods=["flooding"])
+    """The flood level b."""
+    smoothing: float = option(SHARE, 0.1, methods=["label-smoothing"])
+    """Share of each label's probability that is spread over all classes."""
+    probe_every: int | None = option(whole(1), methods=_PROBING)
+    """Read accordance every N steps (default: set by the size of the run)."""
+    probe_batches: int = option(whole(2), PROBE_BATCHES, methods=_PROBING)
+    """Number of batches that each reading of accordance uses."""
+    patience: int = option(whole(2), 2, methods=_PROBING)
+    """Number of readings for which accordance must stay above the threshold."""
+    rule: str = option(one_of(RULES), "zero", methods=_PROBING)
+    """The threshold for accordance: zero, as in the paper, or three quarters of the way from its
+    starting value to zero."""
+    adv_steps: int = option(whole(1), 3, exceptions={"freelb": 5}, methods=_ADVERSARIAL)
+    """K: number of ascent steps for PGD, or of passes for the other methods."""
+    adv_step_size: float = option(
+        NON_NEGATIVE, 0.03, exceptions={"infobert": 0.04}, methods=_ADVERSARIAL
+    )
+    """alpha: length of each ascent step on the embeddings."""
+    adv_init: float = option(
+        NON_NEGATIVE, 0.05, exceptions={"tavat": 0.2, "infobert": 0.08}, methods=_ADVERSARIAL
+    )
+    """m: size of the random perturbation that the ascent starts at."""
+    adv_bound: float = option(NON_NEGATIVE, 0.0, exceptions={"tavat": 0.5}, methods=_ADVERSARIAL)
+    """epsilon: largest norm of a perturbation; 0 means no limit."""
+    info_beta: float = option(NON_NEGATIVE, 0.005, methods=["infobert"])
+    """Weight of the information bottleneck."""
+    info_gamma: float = option(NON_NEGATIVE, 0.005, methods=["infobert"])
+    """Weight of the anchored-feature term."""
 
     def applicable(self) -> dict[str, Any]:
         """Return the settings that this method uses."""
-        unused = _methods_by_setting().keys() - METHOD_DEFAULTS[self.method].keys()
-        return {key: value for key, value in dataclasses.asdict(self).items() if key not in unused}
+        return {name: getattr(self, name) for name in _defaults_of(self.method)}
 
 
-def rule_threshold(rule: str, classes: int) -> float:
-    return 0.0 - RULES[rule] / (classes - 1)
+class SettingKeywords(TypedDict, total=False):
+    model: str | os.PathLike[str] | None
+    max_length: int | None
+    learning_rate: float | None
+    precision: str | None
+    micro_batch_size: int | None
+    group_by_length: bool | None
+    batch_size: int | None
+    epochs: int | None
+    warmup: str | int | None
+    weight_decay: float | None
+    clip: float | None
+    probe_every: int | None
+    probe_batches: int | None
+    patience: int | None
+    rule: str | None
 
 
-def _methods_by_setting() -> dict[str, list[str]]:
-    methods: dict[str, list[str]] = {}
-    for method, defaults in METHOD_DEFAULTS.items():
-        for name in defaults:
-            methods.setdefault(name, []).append(method)
-    return methods
+class MethodKeywords(SettingKeywords, total=False):
+    level: float | None
+    smoothing: float | None
+    adv_steps: int | None
+    adv_step_size: float | None
+    adv_init: float | None
+    adv_bound: float | None
+    info_beta: float | None
+    info_gamma: float | None
+
+
+# Runs are comparable only if these agree. Clipping is part of the adversarial methods.
+SHARED_SETTINGS = (
+    *("model", "max_length", "learning_rate", "precision", "group_by_length"),
+    *("batch_size", "epochs", "warmup", "weight_decay"),
+)
+
+
+def _defaults_of(method: str) -> dict[str, Any]:
+    return {
+        name: declared.exceptions.get(method, declared.default)
+        for name, declared in options_of(Settings).items()
+        if not declared.methods or method in declared.methods
+    }
+
+
+def settings_for(method: str, parsed: Parsed, among: Sequence[str] = ()) -> Settings:
+    """Give ``method`` the settings that it takes. Refuse one that none of the methods takes."""
+    methods, own = among or [method], _defaults_of(method)
+    for name, declared in options_of(Settings).items():
+        if name in parsed.given and declared.methods and not {*methods} & {*declared.methods}:
+            raise ValueError(
+                f"{flag(name)} has no effect with {', '.join(methods)}; it belongs to "
+                f"{', '.join(user for user in declared.methods if user != SEARCH)}."
+            )
+    values = {**own, **parsed.defaults, **parsed.given, "method": method}
+    if method == "flooding" and values["level"] is None:
+        raise ValueError(f"flooding needs --level. Get one from find-level, or use {TWO_RUNS}.")
+    return Settings(**{name: values[name] for name in own})
 
 
 def make_settings(method: str, **given: Any) -> Settings:
-    """Fill in the method's defaults. None counts as not given."""
-    given = {name: value for name, value in given.items() if value is not None}
-    return settings_for_each([method], given)[0]
-
-
-def settings_for_each(methods: list[str], given: dict[str, Any]) -> list[Settings]:
-    """Give each method those of the ``given`` settings that it takes."""
-    users = _methods_by_setting()
-    for name in given.keys() & users.keys():
-        if not set(methods) & set(users[name]):
-            raise ValueError(
-                f"{flag(name)} has no effect with {', '.join(methods)}; it belongs to "
-                f"{', '.join(user for user in users[name] if user != SEARCH)}."
-            )
-    if "flooding" in methods and "level" not in given:
-        raise ValueError(f"flooding needs --level. Get one from find-level, or use {TWO_RUNS}.")
-    return [
-        Settings(
-            method=method,
-            **METHOD_DEFAULTS[method]
-            | {name: value for name, value in given.items() if method in users.get(name, methods)},
-        )
-        for method in methods
-    ]
+    return settings_for(method, Parsed({k: v for k, v in given.items() if v is not None}, {}))

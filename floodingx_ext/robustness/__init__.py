@@ -1,16 +1,8 @@
 """Attacks on text classifiers, and verdicts on them. Needs the extra ``[attack]``."""
 
-from floodingx_ext.robustness._attack import AttackResult, attack
-from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
-from floodingx_ext.robustness._options import (
-    ATTACK_CHOICES,
-    DEFAULT_ATTACKS,
-    DEFAULT_EXAMPLES,
-    LIMITS,
-    RESOURCES,
-    require_textattack,
-)
-from floodingx_ext.robustness._table import CSV, GAINS, LATEX, MARKDOWN, PRESETS, make_table
-from floodingx_ext.robustness._verdict import Comparison, Verdict, compare
+from floodingx_ext.robustness._attack import ATTACK, AttackResult, attack
+from floodingx_ext.robustness._judge import Comparison
+from floodingx_ext.robustness._table import TABLE, make_table
+from floodingx_ext.robustness._verdict import COMPARE, Verdict, compare
 
 __all__ = ["AttackResult", "Comparison", "Verdict", "attack", "compare"]

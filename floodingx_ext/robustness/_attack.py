@@ -6,25 +6,36 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from floodingx_ext._runs import choose_device, cpu_as_default_device
-from floodingx_ext.finetune import checked, fields_in
-from floodingx_ext.robustness._as_text import html_block
+from typing_extensions import Unpack
+
+from floodingx_ext._options import Signature
+from floodingx_ext._runs import RunKeywords, RunOptions, as_a_guest, choose_device
+from floodingx_ext.data import DataKeywords, DataSource
 from floodingx_ext.robustness._attack_folder import PAGE
 from floodingx_ext.robustness._attacks import ResourcePaths
 from floodingx_ext.robustness._loading import check_model_source
 from floodingx_ext.robustness._options import (
-    ATTACK_CHOICES,
-    ATTACK_OPTIONS,
-    DEFAULT_ATTACKS,
-    DEFAULT_EXAMPLES,
+    ATTACK_GROUPS,
+    AttackingKeywords,
+    AttackPlan,
+    LabelMap,
+    Names,
     attack_settings,
     require_textattack,
 )
-from floodingx_ext.robustness._report import headline, summary_html
+from floodingx_ext.robustness._pages import render
+from floodingx_ext.robustness._report import headline, summary
 from floodingx_ext.robustness._targets import targets_for
 from floodingx_ext.robustness._victim import Victim, output_indices
 
-_OPTIONS = ("attack", "seed", *ATTACK_OPTIONS)
+
+class AttackKeywords(AttackingKeywords, DataKeywords, RunKeywords, total=False):
+    attack: Names
+    seed: int | None
+    label_map: LabelMap
+
+
+ATTACK = Signature("attack", AttackKeywords, ATTACK_GROUPS)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -50,11 +61,12 @@ class AttackResult(Mapping[str, dict[str, Any]]):
         )
 
     def _repr_html_(self) -> str:
-        return html_block(summary_html(name, found) for name, found in self.items())
+        return render("attack.html", summaries=[summary(*item) for item in self.items()])
 
 
-@cpu_as_default_device()
-def attack(model: Any, data: Any = None, *, tokenizer: Any = None, **options: Any) -> AttackResult:
+def attack(
+    model: Any, data: Any = None, *, tokenizer: Any = None, **options: Unpack[AttackKeywords]
+) -> AttackResult:
     """Attack a classifier, or resume the attacks that are in ``output``.
 
     ``model`` is a name on the hub, a folder with a model or a LoRA adapter, a result of ``train``,
@@ -65,23 +77,25 @@ def attack(model: Any, data: Any = None, *, tokenizer: Any = None, **options: An
         attack(model, frame, tokenizer=tokenizer, attack=["char-edit"], max_changed=0.2)
     """
     require_textattack("attack")
-    given = checked("attack", options, _OPTIONS, ATTACK_CHOICES)
-    device = choose_device(given.get("device"))
+    parsed = ATTACK.parse(options)
+    plan, run = parsed.make(AttackPlan), parsed.make(RunOptions)
+    attacks, device = attack_settings(plan.attack, parsed), choose_device(run.device)
     check_model_source(model, tokenizer)
-    targets = targets_for(model, data, given)
+    targets = targets_for(model, DataSource.of(data, None, parsed), plan)
     print(targets.examples.summary(f"To attack, from {targets.examples.source}"), file=sys.stderr)
     print(f"  Edits go to column {targets.column_name!r}.", file=sys.stderr)
-    victim = Victim(model, device, tokenizer)
-    output_indices(targets.examples, victim, targets.label_map, targets.usual_order)
+    with as_a_guest(device):
+        victim = Victim(model, device, tokenizer)
+        output_indices(targets.examples, victim, targets.label_map, targets.usual_order)
 
-    from floodingx_ext.robustness._textattack import Campaign, Resources
+        from floodingx_ext.robustness._textattack import AttackRun, Resources
 
-    attacks = attack_settings(given.get("attack") or DEFAULT_ATTACKS, given)
-    resources = Resources(attacks, ResourcePaths(**fields_in(given, ResourcePaths)), device)
-    output = given.get("output") or Path("runs", f"{Path(victim.name).resolve().name}-attacks")
-    count, overwrite = given.get("examples", DEFAULT_EXAMPLES), given.get("overwrite", False)
-    figures = {}
-    for settings in attacks:
-        campaign = Campaign(victim, targets, settings, resources)
-        figures[settings.attack] = campaign.run(count, output / settings.attack, overwrite)
+        resources = Resources(attacks, parsed.make(ResourcePaths), device)
+        output = run.output or Path("runs", f"{Path(victim.name).resolve().name}-attacks")
+        figures = {}
+        for settings in attacks:
+            attack_run = AttackRun(victim, targets, settings, resources)
+            figures[settings.attack] = attack_run.run(
+                plan.examples, output / settings.attack, run.overwrite
+            )
     return AttackResult(output, figures)

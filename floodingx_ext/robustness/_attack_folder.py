@@ -1,5 +1,6 @@
 """An attack's files. Each example is a line of its own, so a kill loses one example at most."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,8 @@ class AttackFolder(OutputFolder):
         return self.read_json(RESULT, "AttackResult", ["examples"])
 
     def add(self, record: dict[str, Any]) -> None:
-        self.append_json(RECORDS, record)
+        with self.writing(), (self.path / RECORDS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
 
     def finish(self, records: list[dict[str, Any]], result: dict[str, Any]) -> None:
         def write(staging: Path) -> None:

@@ -4,6 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from floodingx_ext._options import FOLDER, NAME, ON_OR_OFF, SHARE, one_of, option, whole
+
 
 @dataclasses.dataclass(frozen=True)
 class AttackKind:
@@ -27,32 +29,43 @@ ATTACKS |= {
     twin: dataclasses.replace(ATTACKS[name], title=f"{ATTACKS[name].title} by margin", twin_of=name)
     for name, twin in MARGIN_TWINS.items()
 }
-USE_VERSIONS = (3, 4)
 
 
 @dataclasses.dataclass(frozen=True)
 class ResourcePaths:
-    """None stands for the usual place."""
-
-    vectors: Path | None = None
-    use: Path | None = None
-    use_version: int = 3
-    wordnet: Path | None = None
-    nltk_data: Path | None = None
-    masked_lm: str = "google-bert/bert-base-uncased"
-    encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    vectors: Path | None = option(FOLDER)
+    """The folder of the counter-fitted word vectors, usually named paragramcf."""
+    use: Path | None = option(FOLDER)
+    """The folder of the Universal Sentence Encoder."""
+    use_version: int = option(one_of((3, 4)), 3)
+    """The version of that encoder to download if --use is not given."""
+    wordnet: Path | None = option(FOLDER)
+    """The folder of WordNet's database files."""
+    nltk_data: Path | None = option(FOLDER)
+    """A folder with NLTK's stopwords, tagger and WordNet."""
+    masked_lm: str = option(NAME, "google-bert/bert-base-uncased")
+    """The model that proposes replacement words."""
+    encoder: str = option(NAME, "sentence-transformers/all-MiniLM-L6-v2")
+    """The model with which the substitute attacks judge whether two texts are similar."""
 
 
 @dataclasses.dataclass(frozen=True)
 class AttackSettings:
     attack: str
-    seed: int = 0
-    query_budget: int | None = None
-    candidates: int = 8  # of the masked language model
-    subword_limit: int = 1000
-    max_changed: float | None = None  # a share of the words
-    min_similarity: float | None = None
-    shuffle: bool = True
+    seed: int = option(whole(0), 0)
+    """Random seed for the sample of examples and for random edits."""
+    query_budget: int | None = option(whole(2))
+    """Give up on an example after the model has scored N texts (default: no limit)."""
+    candidates: int = option(whole(1), 8)
+    """Number of the masked language model's replacements for each word; the paper used 48."""
+    subword_limit: int = option(whole(1), 1000)
+    """For a word of several word pieces, try at most N combinations of replacements."""
+    max_changed: float | None = option(SHARE)
+    """Let an attack change at most this share of a text's words, but always one word."""
+    min_similarity: float | None = option(SHARE._replace(placeholder="COSINE"))
+    """The least cosine, under --encoder, between an edited text and its original."""
+    shuffle: bool = option(ON_OR_OFF, True)
+    """Whether to attack a random sample of the rows, instead of the first."""
 
     @property
     def needs(self) -> tuple[str, ...]:

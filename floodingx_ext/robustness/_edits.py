@@ -1,12 +1,11 @@
 """The words in which an adversarial text differs from its original."""
 
 import difflib
-import html
 import re
 from collections.abc import Iterator
 
 
-def _passages(original: str, edited: str) -> Iterator[tuple[list[str], list[str]]]:
+def passages(original: str, edited: str) -> Iterator[tuple[list[str], list[str]]]:
     old, new = original.split(), edited.split()
     for _, *bounds in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
         yield old[slice(*bounds[:2])], new[slice(*bounds[2:])]
@@ -15,7 +14,7 @@ def _passages(original: str, edited: str) -> Iterator[tuple[list[str], list[str]
 def changed_words(original: str, edited: str) -> int:
     """A word that is split in two counts once, and so does an insertion."""
     count = 0
-    for old, new in _passages(original, edited):
+    for old, new in passages(original, edited):
         if len(old) == len(new):
             count += sum(before != after for before, after in zip(old, new, strict=True))
         else:
@@ -31,14 +30,6 @@ def marked_as_text(original: str, edited: str) -> str:
     """Control characters are replaced, since a terminal would act on them."""
     marked = " ".join(
         " ".join(old) if old == new else f"[{' '.join(old)} -> {' '.join(new)}]"
-        for old, new in _passages(original, edited)
+        for old, new in passages(original, edited)
     )
     return re.sub("[\x00-\x1f\x7f-\x9f]", "?", marked)
-
-
-def marked_as_html(original: str, edited: str) -> str:
-    parts = []
-    for old, new in _passages(original, edited):
-        before, after = html.escape(" ".join(old)), html.escape(" ".join(new))
-        parts.append(before if old == new else f"<del>{before}</del><ins>{after}</ins>")
-    return " ".join(parts)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from floodingx_ext._runs import quiet_transformers
 from floodingx_ext.finetune import StoredRun
 
 _HEAD = re.compile(r"\.(classifier|score|classifier\.out_proj)\.weight$")
@@ -50,7 +49,6 @@ def copy_of(model: Any, tokenizer: Any) -> tuple[Any, Any]:
 def load_saved(name: str) -> tuple[Any, Any]:
     import transformers
 
-    quiet_transformers()
     try:
         is_adapter = transformers.utils.find_adapter_config_file(name) is not None
         model, tokenizer, missing = (_load_adapter if is_adapter else _load_whole)(name)

@@ -97,8 +97,8 @@ def calibration_error(confidence: Sequence[float], right: Sequence[bool]) -> flo
     return sum(map(abs, gaps.values())) / len(right)
 
 
-def formatted(estimate: Estimate) -> str:
-    if estimate["value"] is None:
-        return "n/a"
-    interval = "" if estimate["low"] is None else f" ({estimate['low']:.0f}-{estimate['high']:.0f})"
-    return f"{estimate['value']:.1f}{interval}"
+def formatted(estimate: Mapping[str, float | None], is_gain: bool = False) -> str:
+    value, low, high = (estimate[key] for key in ("value", "low", "high"))
+    style = "+.1f" if is_gain else ".1f"
+    interval = "" if low is None else f" ({low:{style}} to {high:{style}})"
+    return "n/a" if value is None else f"{value:{style}}{interval}"

@@ -2,34 +2,91 @@
 
 import dataclasses
 import importlib.util
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypedDict
 
+from floodingx_ext._options import COLUMN, Kind, Parsed, one_of, option, whole
+from floodingx_ext._runs import RunOptions
 from floodingx_ext._utils import install_advice
-from floodingx_ext.finetune import CHOICES, READING, fields_in
-from floodingx_ext.robustness._attacks import ATTACKS, USE_VERSIONS, AttackSettings, ResourcePaths
+from floodingx_ext.data import DATA_GROUPS
+from floodingx_ext.finetune import TRAINING_METHODS, Settings
+from floodingx_ext.robustness._attacks import ATTACKS, AttackSettings, ResourcePaths
 
-DEFAULT_ATTACKS = ("wordnet-swap", "char-edit")
-DEFAULT_EXAMPLES = 200
-LIMITS = tuple(
-    f.name for f in dataclasses.fields(AttackSettings) if f.name not in ("attack", "seed")
-)
-RESOURCES = tuple(field.name for field in dataclasses.fields(ResourcePaths))
-ATTACK_OPTIONS = (  # the keywords that both attack() and compare() take
-    *("examples", "output", "overwrite", "device"),
-    *("dataset", "data_dir", "column", "label_map", *READING, *LIMITS, *RESOURCES),
-)
-ATTACK_CHOICES: dict[str, Collection[Any]] = {
-    **CHOICES,
-    **dict.fromkeys(("attack", "attacks"), ATTACKS),
-    "use_version": USE_VERSIONS,
+_Folder: TypeAlias = str | os.PathLike[str] | None
+Names: TypeAlias = str | Sequence[str] | None
+LabelMap: TypeAlias = Mapping[Any, Any] | Iterable[tuple[Any, Any]] | None
+
+_DEFAULT_ATTACKS = ("wordnet-swap", "char-edit")
+
+
+def _label_pair(value: Any) -> tuple[str, str]:
+    label, output = value.rpartition("=")[::2] if isinstance(value, str) else map(str, value)
+    if not (label and output):
+        raise ValueError(f"must be LABEL=CLASS, such as neg=NEGATIVE or neg=0, not {value!r}")
+    return label, output
+
+
+@dataclasses.dataclass(frozen=True)
+class AttackPlan:
+    attack: tuple[str, ...] = option(one_of(ATTACKS), _DEFAULT_ATTACKS)
+    """The attacks to run. The paper's are textfooler, bert-attack and textbugger; the others are
+    substitutes that are easier to install. With -margin, an attack steers by the logit margin
+    instead of by probabilities."""
+    attacks: tuple[str, ...] = option(one_of(ATTACKS), _DEFAULT_ATTACKS)
+    """The attacks to run, as for the command attack."""
+    examples: int = option(whole(1), 200)
+    """Number of examples to attack, per model and attack."""
+    column: str | None = option(COLUMN)
+    """Which text of a pair to edit: its column's name, 1, 2 or both (default: 2)."""
+    label_map: tuple[tuple[str, str], ...] = option(Kind(_label_pair, "LABEL=CLASS"), ())
+    """Match a label in the data to a class of the model, such as neg=LABEL_0."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingPlan:
+    methods: tuple[str, ...] = option(one_of(TRAINING_METHODS), ())
+    """The training methods to compare with plain training."""
+    seeds: tuple[int, ...] = option(whole(0), (Settings.seed,))
+    """Train one model with each of these random seeds."""
+
+
+class AttackingKeywords(TypedDict, total=False):
+    examples: int | None
+    column: str | int | None
+    query_budget: int | None
+    candidates: int | None
+    subword_limit: int | None
+    max_changed: float | None
+    min_similarity: float | None
+    shuffle: bool | None
+    vectors: _Folder
+    use: _Folder
+    use_version: int | None
+    wordnet: _Folder
+    nltk_data: _Folder
+    masked_lm: _Folder
+    encoder: _Folder
+
+
+class GridKeywords(AttackingKeywords, total=False):
+    attacks: Names
+    methods: Names
+    seeds: int | Iterable[int] | None
+
+
+ATTACK_GROUPS = {
+    "the attacks": AttackPlan,
+    **DATA_GROUPS,
+    "the run": RunOptions,
+    "limits of an attack": AttackSettings,
+    "resources (default: their usual places)": ResourcePaths,
 }
+GRID_GROUPS = {"the models": TrainingPlan, **ATTACK_GROUPS, "training": Settings}
 
 
-def attack_settings(names: Iterable[str], given: Mapping[str, Any]) -> list[AttackSettings]:
-    shared = fields_in(given, AttackSettings)
-    shared.pop("attack", None)
-    return [AttackSettings(name, **shared) for name in dict.fromkeys(names)]
+def attack_settings(names: Iterable[str], parsed: Parsed) -> list[AttackSettings]:
+    return [parsed.make(AttackSettings, attack=name) for name in dict.fromkeys(names)]
 
 
 def require_textattack(function: str) -> None:

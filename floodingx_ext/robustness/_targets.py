@@ -17,6 +17,7 @@ from floodingx_ext.data import (
     shown,
 )
 from floodingx_ext.finetune import StoredRun, TrainResult
+from floodingx_ext.robustness._options import AttackPlan
 
 BOTH = "both"
 
@@ -71,17 +72,17 @@ def make_targets(
     return Targets(examples, index, label_map or {}, DATASETS[dataset].classes if dataset else ())
 
 
-def targets_for(model: Any, data: Any, given: Mapping[str, Any]) -> Targets:
-    """Return the rows of ``data`` or of a named data set, or else those that training held out."""
-    if data is not None or given.keys() & {"dataset", "data_dir"}:
-        examples = evaluation_rows(DataSource.of(data, None, given))
+def targets_for(model: Any, source: DataSource, plan: AttackPlan) -> Targets:
+    """Return the rows of a file or of a named data set, or else those that training held out."""
+    if source.file is not None or source.dataset or source.data_dir:
+        examples = evaluation_rows(source)
     elif isinstance(model, TrainResult):
         examples = model.validation
     elif isinstance(model, (str, Path)):
         examples = _validation_rows_of_run(Path(model))
     else:
         raise ValueError("A model in memory needs data to be attacked on. Pass data or dataset.")
-    return make_targets(examples, given.get("dataset"), given.get("column"), given.get("label_map"))
+    return make_targets(examples, source.dataset, plan.column, dict(plan.label_map))
 
 
 def _validation_rows_of_run(run: Path) -> Examples:

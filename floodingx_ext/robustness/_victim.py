@@ -40,7 +40,7 @@ class Victim:
         self._column: int | None = 0
         self._known: dict[bytes, Tensor] = {}
 
-    def face(self, row: tuple[str, ...], column: int | None) -> None:
+    def set_row(self, row: tuple[str, ...], column: int | None) -> None:
         """From now on, each text takes the place of ``row[column]``, or each pair that of all."""
         self._row, self._column = row, column
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from floodingx_ext import flood
-from floodingx_ext._runs import Team
+from floodingx_ext._runs import Processes
 from floodingx_ext.finetune import TRAINING_METHODS, FloodingTrainer, train
 from floodingx_ext.finetune._classifier import Classifier, ready_mask
 from floodingx_ext.finetune._learner import Learner
@@ -83,7 +83,7 @@ def test_a_run_resumes_on_the_other_device(run, floodingx, tmp_path, device, met
 )
 def test_a_step_waits_once(small_model, device, method):
     options = {"level": 0.9} if method == "flooding" else {}
-    job = job_for(small_model, method, 16, Team(device), micro_batch_size=4, **options)
+    job = job_for(small_model, method, 16, Processes(device), micro_batch_size=4, **options)
     learner = Learner(job, METHODS[method])
     assert [waits_of(learner.step) for _ in range(3)] == [1, 1, 1]
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from floodingx_ext._runs.team import Team
+from floodingx_ext._runs.processes import Processes
 from floodingx_ext.data._examples import Examples
 from floodingx_ext.data._splits import Splits
 from floodingx_ext.finetune._loop import make_job
@@ -74,11 +74,11 @@ def make_pairs(count):
     return Examples("pairs", texts, labels, range(count), "row", ["a", "b"], "label", [])
 
 
-def job_for(model, method, rows=8, team=None, **options):
+def job_for(model, method, rows=8, processes=None, **options):
     pairs = make_pairs(rows)
     settings = make_settings(method, **{"model": str(model), "batch_size": 8, **options})
     return make_job(
-        settings, Splits(pairs, pairs, ["neg", "pos"]), team or Team(torch.device("cpu"))
+        settings, Splits(pairs, pairs, ["neg", "pos"]), processes or Processes(torch.device("cpu"))
     )
 
 

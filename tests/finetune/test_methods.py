@@ -258,7 +258,8 @@ def test_a_model_that_pads_its_own_input_is_refused_not_left_unperturbed(tmp_pat
 def test_the_papers_defaults():
     def row(method):
         s = make_settings(method)
-        ascent = (s.adv_steps, s.adv_step_size, s.adv_init, s.adv_bound)
+        names = ("adv_steps", "adv_step_size", "adv_init", "adv_bound")
+        ascent = (s.applicable().get(name, 0) for name in names)
         return (*ascent, s.batch_size, s.epochs, s.warmup, s.weight_decay, s.clip, s.learning_rate)
 
     assert row("plain") == row("flooding-x") == (0, 0, 0, 0, 32, 10, "10%", 0.01, 0, 2e-5)

@@ -147,6 +147,17 @@ def test_the_item_count_leaves_out_ignored_labels_whatever_the_model_accepts(tmp
     assert trainer.state.log_history[0]["raw_loss"] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("side", [-1, 1])
+def test_a_compute_loss_func_gets_the_items_of_the_whole_step(tmp_path, side):
+    def loss_func(outputs, labels, num_items_in_batch):
+        return per_row(outputs.logits, labels).sum() / num_items_in_batch
+
+    arguments = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 3}
+    check_one_step(
+        tmp_path, side, make_rows(8), flooding={"compute_loss_func": loss_func}, **arguments
+    )
+
+
 def test_under_data_parallel_a_subclass_divides_by_all_items(tmp_path):
     rows = make_rows(8)
     trainer = make_trainer(tmp_path, 0.1, rows, kind=own_loss_trainer(None), max_steps=1)

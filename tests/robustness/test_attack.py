@@ -2,12 +2,15 @@
 
 import csv
 import json
+import random
 import shutil
 import sys
 from html.parser import HTMLParser
 
 import nltk
+import numpy
 import pytest
+import torch
 import transformers
 
 from floodingx_ext.robustness._attack_folder import AttackFolder
@@ -247,3 +250,21 @@ def test_a_stored_attack_of_format_1_resumes(
     attack(flags, model=ROOT / "tests/stored/run-1-finished")
     assert "3 of 16 examples are already done" in floodingx.err
     assert records(tmp_path / "out/wordnet-swap")[:3] == records(ROOT / "tests/stored/attack-1")
+
+
+def test_an_attack_leaves_the_callers_state(attack):
+    from floodingx_ext.robustness._textattack.library import textattack
+
+    def state():
+        generators = (
+            random.getstate(),
+            str(numpy.random.get_state()),
+            torch.get_rng_state().tolist(),
+        )
+        levels = transformers.logging.get_verbosity(), textattack.shared.logger.level
+        return generators, levels, list(nltk.data.path)
+
+    before = state()
+    attack("--attack textbugger --file test.csv --examples 2")
+    assert state() == before
+    assert textattack.shared.utils.path_in_cache("x").endswith(".cache/textattack/x")

@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import re
+import shutil
 
 import numpy
 import pandas
@@ -15,17 +16,18 @@ from floodingx_ext.finetune import train
 from floodingx_ext.finetune._learner import Learner
 from floodingx_ext.robustness import attack, compare
 from floodingx_ext.robustness._attack_folder import AttackFolder
+from floodingx_ext.robustness._attacked import AttackedModel, StoredAttack
 from floodingx_ext.robustness._edits import changed_words
+from floodingx_ext.robustness._judge import judge
 from floodingx_ext.robustness._metrics import (
     calibration_error,
     examples_to_settle,
     paired_difference,
 )
-from floodingx_ext.robustness._textattack.campaign import Campaign
-from floodingx_ext.robustness._verdict.judge import Contender, judge
-from floodingx_ext.robustness._verdict.trials import Trial
+from floodingx_ext.robustness._textattack.search import AttackRun
 from tests.finetune.helpers import VOCABULARY, make_rows, result_of, write_rows
 from tests.finetune.test_resume import Killed, at_call, die
+from tests.reference import ROOT
 
 ROWS = pandas.DataFrame(make_rows(60, seed=7), columns=["text", "label"])
 
@@ -176,7 +178,7 @@ def test_one_command_trains_attacks_judges_and_resumes(
     )
     flags += " --methods flooding-x-two-runs label-smoothing --seeds 1 2 --attacks wordnet-swap"
     command = ["compare", "--model", small_model, *resource_flags, *flags.split()]
-    with at_call(Campaign, "run", 4, die), pytest.raises(Killed):
+    with at_call(AttackRun, "run", 4, die), pytest.raises(Killed):
         floodingx(*command, "--examples=10")
     printed = floodingx(*command)
     assert "Seed by seed" in printed
@@ -209,16 +211,16 @@ def test_bad_flags_are_named(floodingx, options, flags, message):
     assert message in floodingx("compare", *flags.split(), fails=True)
 
 
-def contender(*worst_by_seed):
-    rights = [dict.fromkeys(("clean", "usual", "worst"), worst) for worst in worst_by_seed]
-    return Contender(
-        "x", [Trial(right, [], [], [], None, None, []) for right in rights], range(len(rights))
-    )
+def surviving(right):
+    records = [{"outcome": "failed" if is_right else "succeeded"} for is_right in right]
+    return AttackedModel("x", {"char-edit": StoredAttack(records, {}, [])}, fooling={})
 
 
 def test_one_lucky_seed_is_no_verdict():
     half = [True] * 50 + [False] * 50
-    found = judge(contender([True] * 100, [False, *half[1:]]), contender(half, half))
+    found = judge(
+        "x", "y", [(surviving(r), surviving(half)) for r in ([True] * 100, [False, *half[1:]])]
+    )
     assert found.gains["worst"]["low"] > 0
     assert found.outcome == "not shown"
     assert "more seeds would help" in str(found)
@@ -313,3 +315,21 @@ def test_models_that_cannot_be_attacked_are_named(small_model, tokenizer, option
         attack(WordSums({}), ROWS, **options)
     with pytest.raises(TypeError, match="The model is a Linear"):
         attack(torch.nn.Linear(1, 1), ROWS, tokenizer=tokenizer, **options)
+
+
+def test_a_stopped_comparison_of_format_1_resumes(
+    small_model, resource_folder, options, tmp_path, capsys
+):
+    shutil.copytree(ROOT / "tests/stored/compare-1", tmp_path / "out")
+    (tmp_path / "wordnet").symlink_to(resource_folder / "wordnet")
+    (tmp_path / "small").symlink_to(small_model)
+    before = json.loads((tmp_path / "out/verdict.json").read_text())
+    given = {"model": "small", "encoder": "small", "wordnet": "wordnet", "device": "cpu"}
+    given |= {"validation_share": 0.25, "batch_size": 8, "learning_rate": 0.01, "epochs": 6}
+    rows = write_rows(tmp_path / "rows.csv", 96)
+    with at_call(Learner, "step", 1, die):
+        larger = compare(rows, output="out", attacks="wordnet-swap", examples=8, **given)
+        same = compare(rows, output="out", attacks="wordnet-swap", examples=4, **given)
+    assert larger.examples == 8
+    assert "6 of 8 examples are already done" in capsys.readouterr().err
+    assert same.comparisons[0].gains == before["comparisons"][0]["gains"]

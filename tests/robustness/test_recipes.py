@@ -1,5 +1,6 @@
 """Our assembly of the attacks against TextAttack's own, and our metrics against its classes."""
 
+import io
 import itertools
 import sys
 import zipfile
@@ -15,10 +16,10 @@ from floodingx_ext.robustness._attack_folder import AttackFolder
 from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
 from floodingx_ext.robustness._targets import make_targets
 from floodingx_ext.robustness._textattack import parts
-from floodingx_ext.robustness._textattack.campaign import Campaign, attack_text
 from floodingx_ext.robustness._textattack.library import textattack
 from floodingx_ext.robustness._textattack.recipes import RECIPES, build_attack
 from floodingx_ext.robustness._textattack.resources import Resources
+from floodingx_ext.robustness._textattack.search import AttackRun, attack_text
 from floodingx_ext.robustness._victim import Victim
 from tests.finetune.helpers import make_rows
 
@@ -59,15 +60,21 @@ def test_the_papers_attacks_give_what_stock_textattack_gives(
     texts, labels = zip(*ROWS, strict=True)
     examples = Examples("rows", list(zip(texts)), labels, range(len(ROWS)), "row", ["t"], "l", [])
     victim, settings = Victim(str(trained), CPU), AttackSettings(name, query_budget=budget)
-    campaign = Campaign(
+    attack_run = AttackRun(
         victim, make_targets(examples), settings, Resources([AttackSettings(name)], paths, CPU)
     )
-    summary = campaign.run(len(ROWS), tmp_path / "out")
+    summary = attack_run.run(len(ROWS), tmp_path / "out")
 
     monkeypatch.chdir(resource_folder)  # where "bert-base-uncased" is the stand-in
     monkeypatch.setattr(textattack.shared.utils.install, "TEXTATTACK_CACHE_DIR", resource_folder)
-    recipe_module = sys.modules[RECIPES["textbugger"].__module__]
-    monkeypatch.setattr(recipe_module, "WordSwapHomoglyphSwap", parts.HomoglyphSwap)
+    # The wheel lacks a table that this class opens, and that TextBugger does not use.
+    homoglyphs = sys.modules[textattack.transformations.WordSwapHomoglyphSwap.__module__]
+    monkeypatch.setattr(homoglyphs, "open", lambda *_, **__: io.StringIO(), raising=False)
+    monkeypatch.setattr(nltk.data, "path", [str(paths.nltk_data)])
+    assert (
+        textattack.shared.attacked_text.words_from_text is textattack.shared.utils.words_from_text
+    )
+    monkeypatch.setattr(textattack.shared.utils, "device", CPU)
     wrapper = textattack.models.wrappers.HuggingFaceModelWrapper(victim.model, victim.tokenizer)
     stock = RECIPES[name].build(wrapper)
     stock.goal_function.query_budget = budget or float("inf")

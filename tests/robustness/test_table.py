@@ -9,10 +9,10 @@ import re
 import pytest
 from scipy import stats
 
-from floodingx_ext.robustness import _as_text
+from floodingx_ext.robustness import _pages
 from floodingx_ext.robustness._metrics import paired_difference
-from floodingx_ext.robustness._table.plan import table_plans
-from floodingx_ext.robustness._textattack.campaign import Campaign
+from floodingx_ext.robustness._table.plan import TABLE, table_plans
+from floodingx_ext.robustness._textattack.search import AttackRun
 from tests.finetune.helpers import make_rows, result_of, write_rows
 from tests.finetune.test_resume import Killed, at_call, die
 
@@ -69,8 +69,8 @@ def test_failed_cells_are_shown_lose_no_other_and_are_tried_again(table, tmp_pat
         raise RuntimeError("out of luck")
 
     flags = "--datasets mrpc sst2 --methods plain pgd --attacks wordnet-swap char-edit"
-    with at_call(Campaign, "run", 1, break_down):
-        assert "3 cell(s) failed" in table(flags, fails=True)
+    with at_call(AttackRun, "run", 1, break_down):
+        assert "3 run(s) or attack(s) failed" in table(flags, fails=True)
     plain, pgd, *mrpc = markdown_rows(tmp_path / "out")
     assert (
         plain["WordNet-Swap Aua%"] == mrpc[0]["Char-Edit Aua%"] == mrpc[1]["Training s"] == "failed"
@@ -88,7 +88,7 @@ def test_failed_cells_are_shown_lose_no_other_and_are_tried_again(table, tmp_pat
 
 def test_a_table_grows_in_pieces_and_survives_a_kill_or_a_clash(table, tmp_path):
     flags = "--datasets sst2 --methods plain --attacks mlm-swap --seeds 1 2"
-    with at_call(Campaign, "run", 2, die), pytest.raises(Killed):
+    with at_call(AttackRun, "run", 2, die), pytest.raises(Killed):
         table(flags)
     assert markdown_rows(tmp_path / "out")[0]["MLM-Swap Aua%"] == "not run"
     (first,) = csv_rows(tmp_path / "out")
@@ -194,10 +194,10 @@ def test_a_folder_of_other_things_is_refused(table):
 
 
 def test_the_default_grid_is_the_papers(tmp_path):
-    plans = {plan.source.dataset: plan for plan in table_plans({"preset": "paper"}, tmp_path)}
+    plans = {plan.source.dataset: plan for plan in table_plans(TABLE.parse({}), tmp_path)}
     assert list(plans) == ["imdb", "ag_news", "sst2", "qnli", "mrpc"]
-    runs, options = plans["imdb"].runs, plans["sst2"].options
-    assert [(run.method, run.adv_steps) for run in runs] == [
+    runs, sst2 = plans["imdb"].runs, plans["sst2"]
+    assert [(run.method, run.applicable().get("adv_steps", 0)) for run in runs] == [
         *(("plain", 0), ("pgd", 10), ("freelb", 5), ("tavat", 5), ("infobert", 2), ("flooding", 0))
     ]
     assert {(run.model, run.epochs, run.batch_size) for run in runs} == {
@@ -205,10 +205,11 @@ def test_the_default_grid_is_the_papers(tmp_path):
     }
     assert [plan.runs[-1].level for plan in plans.values()] == [0.02, None, 0.1, 0.036, None]
     assert plans["mrpc"].runs[-1].method == "flooding-x-two-runs"
-    assert options["attacks"] == ("textfooler", "bert-attack", "textbugger")
-    names = ("examples", "shuffle", "candidates", "use_version", "column")
-    assert [options[name] for name in names] == [1000, False, 48, 4, "both"]
-    (own,) = table_plans({"preset": "paper", "datasets": ["sst2"], "adv_steps": 4}, tmp_path)
+    assert [a.attack for a in sst2.attacks] == ["textfooler", "bert-attack", "textbugger"]
+    assert {(attack.shuffle, attack.candidates) for attack in sst2.attacks} == {(False, 48)}
+    assert (sst2.attack_plan.examples, sst2.attack_plan.column) == (1000, "both")
+    assert sst2.resources.use_version == 4
+    (own,) = table_plans(TABLE.parse({"datasets": ["sst2"], "adv_steps": 4}), tmp_path)
     assert own.runs[1].adv_steps == 4
 
 
@@ -225,13 +226,13 @@ def test_the_papers_preset_trains_on_all_rows_and_attacks_the_first(table, tmp_p
 
 def test_a_table_keeps_the_presets_that_it_was_begun_with(tmp_path):
     def tavat_step(preset):
-        return table_plans({"preset": preset}, tmp_path)[0].runs[3].adv_step_size
+        return table_plans(TABLE.parse({"preset": preset}), tmp_path)[0].runs[3].adv_step_size
 
     assert tavat_step("small") == 0.01
     (tmp_path / "table.json").write_text('{"kind": "floodingx_ext.Table", "format": 1}')
     assert tavat_step("small") == 0.03
-    plan = table_plans({"preset": "paper"}, tmp_path)[0]
-    assert [(run.method, run.adv_steps) for run in plan.runs[1::4]] == [
+    plan = table_plans(TABLE.parse({}), tmp_path)[0]
+    assert [(run.method, run.applicable().get("adv_steps", 0)) for run in plan.runs[1::4]] == [
         ("pgd", 3),
         ("flooding-x", 0),
     ]
@@ -239,5 +240,5 @@ def test_a_table_keeps_the_presets_that_it_was_begun_with(tmp_path):
 
 
 def test_latex_and_markdown_run_no_command():
-    assert _as_text.as_latex(r"\input{x} 5%") == r"\textbackslash{}input\{x\} 5\%"
-    assert _as_text.as_markdown("[a](b)\n<i>") == r"\[a\](b) \<i\>"
+    assert _pages.as_latex(r"\input{x} 5%") == r"\textbackslash{}input\{x\} 5\%"
+    assert _pages.as_markdown("[a](b)\n<i>") == r"\[a\](b) \<i\>"

@@ -8,7 +8,6 @@ import torch
 from floodingx_ext.robustness._attack_folder import AttackFolder
 from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
 from floodingx_ext.robustness._textattack import Resources
-from floodingx_ext.robustness._textattack.library import textattack
 from tests.finetune.helpers import write_rows
 from tests.reference import run_python
 from tests.robustness import stand_ins
@@ -41,16 +40,9 @@ def test_the_papers_attacks_run_on_a_saved_model(trained, resource_flags, tmp_pa
         assert any(r["outcome"] == "succeeded" for r in AttackFolder(tmp_path / name).records())
 
 
-def test_tensorflow_is_kept_off_the_gpu_and_textattack_gets_the_device(
-    resource_flags, resource_folder
-):
+def test_tensorflow_is_kept_off_the_gpu(resource_flags, resource_folder):
     folders = {"vectors": "word_embeddings/paragramcf", "nltk_data": "nltk_data", "use": "."}
     paths = ResourcePaths(**{name: resource_folder / place for name, place in folders.items()})
     stand_ins.TENSORFLOW.config.reset_mock()
-    try:
-        Resources([AttackSettings("textbugger")], paths, torch.device("meta"))
-        device = textattack.shared.utils.device
-    finally:
-        Resources([], paths, torch.device("cpu"))
-    assert device == torch.device("meta")
+    Resources([AttackSettings("textbugger")], paths, torch.device("cpu"))
     stand_ins.TENSORFLOW.config.set_visible_devices.assert_called_once_with([], "GPU")

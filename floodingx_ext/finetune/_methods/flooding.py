@@ -11,7 +11,6 @@ from torch import Tensor
 from floodingx_ext._runs import Batch
 from floodingx_ext._training import (
     Flooding,
-    LevelResult,
     LevelSearch,
     Prober,
     Reading,
@@ -19,6 +18,7 @@ from floodingx_ext._training import (
     probe_interval,
 )
 from floodingx_ext.finetune._job import Job
+from floodingx_ext.finetune._level import summary_of
 from floodingx_ext.finetune._methods.plain import Event, Method
 from floodingx_ext.finetune._schedule import Schedule
 
@@ -81,11 +81,11 @@ class FloodingX(FixedFlooding):
         result = self.flooding.search.result()
         if not result.history or result.history[-1].step != step:
             return []
-        found = [] if self.flooding.level is None else [{"event": "level", **_summary(result)}]
+        found = [] if self.flooding.level is None else [{"event": "level", **summary_of(result)}]
         return [_event(result.history[-1]), *found]
 
     def outcome(self) -> dict[str, Any]:
-        return {**super().outcome(), "search": _summary(self.flooding.search.result())}
+        return {**super().outcome(), "search": summary_of(self.flooding.search.result())}
 
 
 class Search(Method):
@@ -116,7 +116,7 @@ class Search(Method):
 
     def outcome(self) -> dict[str, Any]:
         result = self.search.result()
-        search = {**_summary(result), "threshold": self.job.threshold}
+        search = {**summary_of(result), "threshold": self.job.threshold}
         return {"search": search, "readings": list(map(dataclasses.asdict, result.history))}
 
     def state_dict(self) -> dict[str, Any]:
@@ -152,7 +152,7 @@ class SecondRun(FixedFlooding):
 
 
 def probe_rows(job: Job) -> ShuffledRows:
-    rows, seed = len(job.splits.train), job.schedule.seed("probe", job.team.rank)
+    rows, seed = len(job.splits.train), job.schedule.seed("probe", job.processes.rank)
     size = min(job.rows_per_pass, math.ceil(rows / job.settings.probe_batches))
     return ShuffledRows(
         rows, size, seed, functools.partial(job.classifier.encode, job.splits.train)
@@ -167,7 +167,3 @@ def probe_loss(job: Job, batch: Batch) -> Tensor:
 def _event(reading: Reading) -> Event:
     figures = {"accordance": reading.accordance, "standard_error": reading.standard_error}
     return {"event": "reading", "raw_loss": reading.loss, **figures}
-
-
-def _summary(result: LevelResult) -> dict[str, Any]:
-    return {key: getattr(result, key) for key in ("source", "level", "low", "high", "explanation")}

@@ -40,12 +40,12 @@ class TAVAT(FreeLB):
         return torch.stack(losses).mean()
 
     def finish_step(self, step: int, loss: float) -> list[Event]:
-        is_alone = self.job.team.size == 1
+        is_alone = self.job.processes.size == 1
         target = self.table if is_alone else torch.zeros_like(self.table)
         while self._updates:
             target.index_add_(0, *self._updates.pop(0))
         if not is_alone:
-            self.job.team.add_up([target])
+            self.job.processes.add_up([target])
             self.table += target
         return []
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from floodingx_ext._runs import OutputFolder
-from floodingx_ext.robustness._as_text import as_csv, as_latex, markdown_table
 from floodingx_ext.robustness._attacks import ATTACKS
 from floodingx_ext.robustness._metrics import OUTCOMES, TITLES, formatted, summarise
+from floodingx_ext.robustness._pages import as_csv, as_latex, markdown_table
 from floodingx_ext.robustness._table.folder import MODEL, Run, read_runs, writing_to
 from floodingx_ext.robustness._table.gains import gains_markdown
 from floodingx_ext.robustness._table.pools import pool_title, pools
@@ -24,11 +24,15 @@ _LEAD = ["Data", "Method", "Training s", "Examples", TITLES["clean"]]
 def write_tables(table: Path) -> None:
     with writing_to(table):
         runs = read_runs(table)
-        attacks = [a for a in ATTACKS if any(a in (*run.attacks, *run.failures) for run in runs)]
-        groups = [list(seeds) for _, seeds in itertools.groupby(runs, lambda r: (r.data, r.method))]
+        attacks = [
+            a for a in ATTACKS if any(a in (*run.model.attacks, *run.failures) for run in runs)
+        ]
+        by_method = [
+            list(seeds) for _, seeds in itertools.groupby(runs, lambda r: (r.data, r.method))
+        ]
         rows = [
             _row(pool, attacks, is_all=len(pool) == len(seeds))
-            for seeds in groups
+            for seeds in by_method
             for pool in pools(seeds)
         ]
         notes = list(dict.fromkeys(_notes(runs, attacks)))
@@ -36,16 +40,16 @@ def write_tables(table: Path) -> None:
         folder.write_text(MARKDOWN, _markdown(attacks, rows, notes))
         folder.write_text(LATEX, _latex(attacks, rows, notes))
         folder.write_text(CSV, as_csv(_csv_rows(runs)))
-        folder.write_text(GAINS, gains_markdown(groups, attacks))
+        folder.write_text(GAINS, gains_markdown(by_method, attacks))
 
 
 def _pooled(seeds: Sequence[Run], attack: str) -> dict[str, Any] | str:
     """Return the seeds' summary on the examples that all of them met, or why there is none."""
     if any(attack in run.failures or MODEL in run.failures for run in seeds):
         return "failed"
-    if not all(attack in run.attacks for run in seeds):
+    if not all(attack in run.model.attacks for run in seeds):
         return "not run"
-    by_seed = [run.attacks[attack].records for run in seeds]
+    by_seed = [run.model.attacks[attack].records for run in seeds]
     return summarise([r for records in zip(*by_seed, strict=False) for r in records], len(seeds))
 
 
@@ -53,7 +57,7 @@ def _row(seeds: Sequence[Run], attacks: Sequence[str], is_all: bool) -> list[str
     pooled = [_pooled(seeds, attack) for attack in attacks]
     done = [summary for summary in pooled if isinstance(summary, dict)]
     absent = "failed" if any(run.failures for run in seeds) else "not run"
-    seconds = [run.result["train_seconds"] for run in seeds if run.result]
+    seconds = [run.model.result["train_seconds"] for run in seeds if run.model.result]
     sizes = [str(summary["examples"]) for summary in done]
     row = [
         seeds[0].data_title,
@@ -74,14 +78,14 @@ def _notes(runs: Sequence[Run], attacks: Sequence[str]) -> Iterator[str]:
     yield from _size_notes(runs)
     yield from _failure_notes(runs)
     for run in runs:
-        if run.result and run.result.get("flood_level") is not None:
-            yield f"{run.title}: {_level_note(run.result)}"
-        yield from run.warnings
-        for attack, cell in run.attacks.items():
-            if spent := sum(record["outcome"] == "exhausted" for record in cell.records):
-                budget = cell.description["settings"]["query_budget"]
+        if run.model.result and run.model.result.get("flood_level") is not None:
+            yield f"{run.model.title}: {_level_note(run.model.result)}"
+        yield from run.model.flaws
+        for attack, stored in run.model.attacks.items():
+            if spent := sum(record["outcome"] == "exhausted" for record in stored.records):
+                budget = stored.description["settings"]["query_budget"]
                 yield (
-                    f"{run.title}: {ATTACKS[attack].title} used up its {budget} queries on "
+                    f"{run.model.title}: {ATTACKS[attack].title} used up its {budget} queries on "
                     f"{spent} example(s), which count as surviving."
                 )
 
@@ -92,7 +96,7 @@ def _failure_notes(runs: Sequence[Run]) -> Iterator[str]:
     for run in runs:
         for part, cause in run.failures.items():
             work = "training" if part == MODEL else ATTACKS[part].title
-            names[f"{work} failed. {cause}"].append(run.title)
+            names[f"{work} failed. {cause}"].append(run.model.title)
     for failure, (first, *others) in names.items():
         yield f"{first}{f', and {len(others)} more' if others else ''}: {failure}"
 
@@ -100,11 +104,14 @@ def _failure_notes(runs: Sequence[Run]) -> Iterator[str]:
 def _size_notes(runs: Sequence[Run]) -> list[str]:
     data_titles = defaultdict(list)
     for run in runs:
-        if run.description and run.result:
-            settings, rows = run.description["settings"], run.description["data"]["train"]["rows"]
+        if run.model.description and run.model.result:
+            settings, rows = (
+                run.model.description["settings"],
+                run.model.description["data"]["train"]["rows"],
+            )
             sizes = (
                 f"{settings['model']}, {rows:,} rows, {settings['epochs']} epochs, "
-                f"{run.result['max_length']} tokens, on {run.result['device']}"
+                f"{run.model.result['max_length']} tokens, on {run.model.result['device']}"
             )
             data_titles[sizes].append(run.data_title)
     return [f"{', '.join(dict.fromkeys(names))}: {sizes}." for sizes, names in data_titles.items()]
@@ -163,12 +170,12 @@ def _csv_rows(runs: Sequence[Run]) -> Iterator[list[Any]]:
     columns += ["examples", *OUTCOMES, *figures, "error"]
     yield columns
     for run in runs:
-        for part in (*run.attacks, *run.failures):
-            row = {**(run.result or {}), "data": run.data, "method": run.method, "seed": run.seed}
+        for part in (*run.model.attacks, *run.failures):
+            row = {**run.model.result, "data": run.data, "method": run.method, "seed": run.seed}
             row |= {"attack": "" if part == MODEL else part, "error": run.failures.get(part)}
             row["status"] = "failed" if part in run.failures else "done"
             if part not in run.failures:
-                row |= (summary := summarise(run.attacks[part].records))
+                row |= (summary := summarise(run.model.attacks[part].records))
                 values = (value for metric in TITLES for value in summary[metric].values())
                 row |= zip(figures, (value and round(value, 2) for value in values), strict=True)
             yield [row.get(column) for column in columns]

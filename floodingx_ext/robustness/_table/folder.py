@@ -3,17 +3,15 @@
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any
 
 from filelock import BaseFileLock, FileLock
 
-from floodingx_ext._runs import RESULT, OutputFolder
+from floodingx_ext._runs import OutputFolder
 from floodingx_ext._utils import header
 from floodingx_ext.data import DATASETS
 from floodingx_ext.finetune import FIRST_RUN, TWO_RUNS, StoredRun
-from floodingx_ext.robustness._attack_folder import AttackFolder
+from floodingx_ext.robustness._attacked import AttackedModel, read_model
 from floodingx_ext.robustness._attacks import ATTACKS
-from floodingx_ext.robustness._table.flaws import never_flooded
 from floodingx_ext.robustness._table.presets import PAPER_DATASETS, PRESETS_BY_VERSION
 
 MODEL = "model"
@@ -33,43 +31,15 @@ _LATEST = max(PRESETS_BY_VERSION)
 
 
 @dataclasses.dataclass(frozen=True)
-class AttackCell:
-    records: list[dict[str, Any]]
-    description: dict[str, Any]
-    warnings: list[str]
-
-
-@dataclasses.dataclass(frozen=True)
 class Run:
-    """One model. What is in neither ``attacks`` nor ``failures`` has not finished yet."""
+    """A model's place in the table. An attack that has neither finished nor failed is still due."""
 
     data: str
+    data_title: str
     method: str
     seed: int
-    description: dict[str, Any] | None
-    result: dict[str, Any] | None
-    attacks: dict[str, AttackCell]
+    model: AttackedModel
     failures: dict[str, str]  # by attack, or MODEL
-    flaws: list[str]  # reasons why its figures say nothing about its method
-
-    @property
-    def data_title(self) -> str:
-        return DATASETS[self.data].title if self.data in DATASETS else self.data
-
-    @property
-    def title(self) -> str:
-        return f"{self.data_title}, {METHOD_TITLES[self.method]}, seed {self.seed}"
-
-    @property
-    def warnings(self) -> list[str]:
-        return [f"{self.title}: {text}" for text in self.flaws]
-
-
-def has_same_conditions(cell: AttackCell, other: AttackCell) -> bool:
-    """Pieces of a table may have been run on other rows, or with another query budget."""
-    ours, theirs = cell.description, other.description
-    same_rows: bool = ours["sha256"]["rows"] == theirs["sha256"]["rows"]
-    return same_rows and ours["settings"] == theirs["settings"]
 
 
 def run_folder(table: Path, data: str, method: str, seed: int) -> Path:
@@ -107,7 +77,7 @@ def has_separate_search(folder: Path) -> bool:
 
 
 def writing_to(table: Path) -> BaseFileLock:
-    """Other processes may be working on other cells."""
+    """Other processes may be working on other models."""
     return FileLock(table / ".lock")
 
 
@@ -135,30 +105,14 @@ def _read_run(folder: Path, method: str, seed: int) -> Run:
         for part in (MODEL, *ATTACKS)
         if failure_file(folder / part).exists()
     }
-    description = result = None
-    attacks: dict[str, AttackCell] = {}
-    flaws: list[str] = []
-    if (model := StoredRun(folder / MODEL)).is_finished():
-        description, result = model.description(), model.result()
+    data = folder.parent.name
+    data_title = DATASETS[data].title if data in DATASETS else data
+    title = f"{data_title}, {METHOD_TITLES[method]}, seed {seed}"
+    model = AttackedModel(title, {})
+    if (run := StoredRun(folder / MODEL)).is_finished():
+        model = read_model(title, folder, run)
         if has_separate_search(folder):
             first = StoredRun(folder / FIRST_RUN).result()
-            result |= {"search": first["search"], "flood_level": first["search"]["level"]}
-            result["train_seconds"] += first["train_seconds"]
-        attacks = read_attacks(folder)
-        flaws = never_flooded(model) + attack_warnings(attacks)
-    return Run(folder.parent.name, method, seed, description, result, attacks, failures, flaws)
-
-
-def read_attacks(folder: Path) -> dict[str, AttackCell]:
-    attacks = {}
-    for name in ATTACKS:
-        if (folder / name / RESULT).exists():
-            attack = AttackFolder(folder / name)
-            summary = attack.result()
-            records = attack.records()[: summary["examples"]]
-            attacks[name] = AttackCell(records, attack.description(), summary["warnings"])
-    return attacks
-
-
-def attack_warnings(attacks: dict[str, AttackCell]) -> list[str]:
-    return list(dict.fromkeys(text for cell in attacks.values() for text in cell.warnings))
+            model.result.update(search=first["search"], flood_level=first["search"]["level"])
+            model.result["train_seconds"] += first["train_seconds"]
+    return Run(data, data_title, method, seed, model, failures)

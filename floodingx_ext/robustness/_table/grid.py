@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from floodingx_ext._runs import RESULT, FolderInUseError, Team
+from floodingx_ext._runs import RESULT, FolderInUseError, Processes
 from floodingx_ext.data import Splits
 from floodingx_ext.finetune import FIRST_RUN, SEARCH, Settings, run_training
 from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
@@ -20,7 +20,7 @@ from floodingx_ext.robustness._victim import Victim
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class PlannedModel:
     """One model, which is either trained by ``training`` or given as ``model``."""
 
     folder: Path
@@ -36,64 +36,66 @@ class Entry:
 
 
 class Grid:
-    """A cell that fails is recorded and the rest go on, unless the grid ``is_strict``."""
+    """A run or an attack that fails is recorded and the rest go on, unless ``is_strict``."""
 
     def __init__(
         self,
         attacks: Sequence[AttackSettings],
         paths: ResourcePaths,
-        team: Team,
+        processes: Processes,
         *,
         is_strict: bool = False,
         overwrite: bool = False,
-        after_each_cell: Callable[[], object] = lambda: None,
+        after_each_task: Callable[[], object] = lambda: None,
     ):
         from floodingx_ext.robustness._textattack import Resources
 
-        self._resources = Resources(attacks, paths, team.device)
-        self._team, self._after_each_cell = team, after_each_cell
+        self._resources = Resources(attacks, paths, processes.device)
+        self._processes, self._after_each_task = processes, after_each_task
         self._is_strict, self._overwrite = is_strict, overwrite
         self.failures: list[str] = []
         self.left_to_others: list[Path] = []
 
-    def fill(self, entries: Sequence[Entry], examples: int) -> None:
+    def fill(self, models: Sequence[PlannedModel], examples: int) -> None:
         seconds: list[float] = []
-        for done, entry in enumerate(entries):
-            left = sum(seconds) / len(seconds) * (len(entries) - done) if seconds else None
+        for done, planned in enumerate(models):
+            left = sum(seconds) / len(seconds) * (len(models) - done) if seconds else None
             estimate = f" (about {tqdm.format_interval(left)} left in all)" if left else ""
             print(
-                f"\nModel {done + 1} of {len(entries)}{estimate}: {entry.folder}", file=sys.stderr
+                f"\nModel {done + 1} of {len(models)}{estimate}: {planned.folder}", file=sys.stderr
             )
-            was_begun, started = entry.folder.exists() and not self._overwrite, time.monotonic()
-            self._train_and_attack(entry, examples)
+            was_begun, started = planned.folder.exists() and not self._overwrite, time.monotonic()
+            self._train_and_attack(planned, examples)
             if not was_begun:  # a resumed model tells nothing of how long the next will take
                 seconds.append(time.monotonic() - started)
 
     def _train(self, settings: Settings, splits: Splits, path: Path) -> None:
-        run = functools.partial(run_training, team=self._team, overwrite=self._overwrite)
+        run = functools.partial(run_training, processes=self._processes, overwrite=self._overwrite)
         if has_separate_search(path.parent):
             search = dataclasses.replace(settings, method=SEARCH)
             level = run(search, splits, path.with_name(FIRST_RUN))["search"]["level"]
             settings = dataclasses.replace(settings, method="flooding", level=level or 0)
         run(settings, splits, path)
 
-    def _train_and_attack(self, entry: Entry, examples: int) -> None:
-        from floodingx_ext.robustness._textattack import Campaign
+    def _train_and_attack(self, planned: PlannedModel, examples: int) -> None:
+        from floodingx_ext.robustness._textattack import AttackRun
 
-        if entry.training and not self._attempt(
-            entry.folder / MODEL, functools.partial(self._train, *entry.training)
+        if planned.training and not self._attempt(
+            planned.folder / MODEL, functools.partial(self._train, *planned.training)
         ):
             return
-        victim = functools.cache(lambda: Victim(entry.source, self._team.device, entry.tokenizer))
+        victim = functools.cache(
+            lambda: Victim(planned.source, self._processes.device, planned.tokenizer)
+        )
 
         def attack_into(path: Path, attack: AttackSettings) -> None:
             print(f"Attack: {attack.attack}", file=sys.stderr)
-            campaign = Campaign(victim(), entry.targets, attack, self._resources)
-            campaign.run(examples, path, self._overwrite)
+            attack_run = AttackRun(victim(), planned.targets, attack, self._resources)
+            attack_run.run(examples, path, self._overwrite)
 
-        for attack in entry.attacks:
+        for attack in planned.attacks:
             self._attempt(
-                entry.folder / attack.attack, functools.partial(attack_into, attack=attack)
+                planned.folder / attack.attack, functools.partial(attack_into, attack=attack)
             )
 
     def _attempt(self, path: Path, work: Callable[[Path], object]) -> bool:
@@ -103,19 +105,19 @@ class Grid:
             print(f"Another process has {path}, so it is left to that one.", file=sys.stderr)
             self.left_to_others.append(path)
             return False
-        except Exception as error:  # whatever it is, it must not cost the other cells
+        except Exception as error:  # whatever it is, it must not cost the other models
             if self._is_strict:
                 raise
             self.fail(path, error)
             return False
         failure_file(path).unlink(missing_ok=True)
-        self._after_each_cell()
+        self._after_each_task()
         return True
 
     def fail(self, path: Path, error: Exception) -> None:
         cause = str(error) if isinstance(error, (ValueError, OSError)) else repr(error)
         self.failures.append(f"{path}: {cause}")
         print(f"Failed: {self.failures[-1]}", file=sys.stderr)
-        if not (path / RESULT).exists():  # a finished cell stays, if only this command clashed
+        if not (path / RESULT).exists():  # a finished result stays, if only this command clashed
             path.parent.mkdir(parents=True, exist_ok=True)
             failure_file(path).write_text(cause, encoding="utf-8", errors="replace")

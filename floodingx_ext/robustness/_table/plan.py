@@ -3,43 +3,82 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from floodingx_ext._runs import Team, choose_device
-from floodingx_ext.data import DATASETS, DataSource, evaluation_rows, load_splits
-from floodingx_ext.finetune import READING, Settings, fields_in, settings_for_each
-from floodingx_ext.robustness._attacks import ResourcePaths
-from floodingx_ext.robustness._options import attack_settings
-from floodingx_ext.robustness._table.files import write_tables
+from floodingx_ext._options import Parsed, Signature, one_of, option, options_of
+from floodingx_ext._runs import PlaceKeywords, Processes, RunOptions, as_a_guest, choose_device
+from floodingx_ext.data import (
+    DATASETS,
+    DataSource,
+    ReadKeywords,
+    ReadOptions,
+    SampleKeywords,
+    evaluation_rows,
+    load_splits,
+)
+from floodingx_ext.finetune import MethodKeywords, Settings, settings_for
+from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
+from floodingx_ext.robustness._options import (
+    GRID_GROUPS,
+    AttackPlan,
+    GridKeywords,
+    Names,
+    TrainingPlan,
+    attack_settings,
+    require_textattack,
+)
+from floodingx_ext.robustness._table.files import CSV, GAINS, LATEX, MARKDOWN, write_tables
 from floodingx_ext.robustness._table.folder import MODEL, claim, presets_version, run_folder
-from floodingx_ext.robustness._table.grid import Entry, Grid
-from floodingx_ext.robustness._table.presets import PAPER_DATASETS, PRESETS_BY_VERSION, Preset
+from floodingx_ext.robustness._table.grid import Grid, PlannedModel
+from floodingx_ext.robustness._table.presets import PAPER_DATASETS, PRESETS, PRESETS_BY_VERSION
 from floodingx_ext.robustness._targets import make_targets
 
 
 @dataclasses.dataclass(frozen=True)
+class _TableOptions:
+    preset: str = option(one_of(PRESETS), "paper")
+    """A set of defaults that overrides those of the other flags."""
+    datasets: tuple[str, ...] = option(one_of(DATASETS), ())
+    """The paper's data sets to use (default: all five, or none if --file is given)."""
+
+
+class _TableKeywords(
+    GridKeywords, MethodKeywords, ReadKeywords, SampleKeywords, PlaceKeywords, total=False
+):
+    preset: str | None
+    datasets: Names
+    data_dir: Path | None
+
+
+TABLE = Signature("table", _TableKeywords, {"the table": _TableOptions, **GRID_GROUPS})
+
+
+@dataclasses.dataclass(frozen=True)
 class DataPlan:
-    """The runs on one data set. ``options`` holds the given ones over those of the preset."""
+    """The runs on one data set, and the attacks on each."""
 
     source: DataSource
     runs: list[Settings]
-    options: Mapping[str, Any]
+    attacks: Sequence[AttackSettings]
+    attack_plan: AttackPlan
+    resources: ResourcePaths
 
     @classmethod
-    def of(cls, data: Any, validation: Any, given: Mapping[str, Any], preset: Preset) -> "DataPlan":
-        options = preset.for_data(given.get("dataset") or "") | dict(given)
-        methods = list(dict.fromkeys(options["methods"]))
-        if "flooding" not in methods and "level" not in given:
-            options.pop("level", None)
+    def of(
+        cls, source: DataSource, parsed: Parsed, by_method: Mapping[str, Mapping[str, Any]]
+    ) -> "DataPlan":
+        training, attacking = parsed.make(TrainingPlan), parsed.make(AttackPlan)
+        methods = list(dict.fromkeys(training.methods))
         runs = [
-            dataclasses.replace(settings, **own, seed=seed)
-            for settings in settings_for_each(methods, fields_in(options, Settings))
-            for own in [_without(preset.by_method.get(settings.method, {}), given)]
-            for seed in dict.fromkeys(options.get("seeds") or [Settings.seed])
+            dataclasses.replace(settings_for(method, own, methods), seed=seed)
+            for method in methods
+            for own in [parsed.with_defaults(by_method.get(method, {}))]
+            for seed in dict.fromkeys(training.seeds)
         ]
-        return cls(DataSource.of(data, validation, options), runs, options)
+        attacks = attack_settings(attacking.attacks, parsed)
+        return cls(source, runs, attacks, attacking, parsed.make(ResourcePaths))
 
     def folder(self, output: Path, run: Settings) -> Path:
         # A file keeps its suffix, so that it never passes for one of the paper's data sets.
@@ -47,9 +86,9 @@ class DataPlan:
         name = self.source.dataset or (file.name if isinstance(file, Path) else self.source.name)
         return run_folder(output, name, run.method, run.seed)
 
-    def entries(self, output: Path) -> list[Entry]:
+    def models(self, output: Path) -> list[PlannedModel]:
         """Read the data."""
-        source, column = self.source, self.options.get("column")
+        source, column = self.source, self.attack_plan.column
         if source.dataset and not source.file and not source.validation_file:
             examples = evaluation_rows(source)
             is_validation = DATASETS[source.dataset].has_validation or source.validates_on_test
@@ -60,55 +99,66 @@ class DataPlan:
             examples, splits = splits.validation, splits.validated_on(source.validation_rows)
         is_pair = len(examples.texts[0]) == 2
         targets = make_targets(examples, source.dataset, column if is_pair else None)
-        attacks = attack_settings(self.options["attacks"], self.options)
-        return [Entry(self.folder(output, r), targets, attacks, (r, splits)) for r in self.runs]
+        return [
+            PlannedModel(self.folder(output, r), targets, self.attacks, (r, splits))
+            for r in self.runs
+        ]
 
 
-def _without(options: Mapping[str, Any], names: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name not in names}
-
-
-def one_process(command: str, given: Mapping[str, Any]) -> Team:
+def one_process(command: str, run: RunOptions) -> Processes:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ValueError(
             f"{command} does not run under torchrun. Start it once per --device instead."
         )
-    return Team(choose_device(given.get("device")))
+    return Processes(choose_device(run.device))
 
 
-def table_plans(given: Mapping[str, Any], output: Path) -> list[DataPlan]:
-    preset = PRESETS_BY_VERSION[presets_version(output)][given["preset"]]
-    file, validation = given.get("file"), given.get("validation_file")
+def table_plans(
+    parsed: Parsed, output: Path, file: Path | None = None, validation: Path | None = None
+) -> list[DataPlan]:
+    table = parsed.make(_TableOptions)
+    preset = PRESETS_BY_VERSION[presets_version(output)][table.preset]
     if validation and not file:
         raise ValueError("--validation-file needs --file.")
-    named = _without(given, READING)
-    plans = [
-        DataPlan.of(None, None, named | {"dataset": name}, preset)
-        for name in dict.fromkeys(given.get("datasets") or (() if file else PAPER_DATASETS))
-    ]
+    plans = []
+    for name in dict.fromkeys(table.datasets or (() if file else PAPER_DATASETS)):
+        own = parsed.without(options_of(ReadOptions)).with_defaults(
+            preset.for_data(name) | {"dataset": name}
+        )
+        plans.append(DataPlan.of(DataSource.of(None, None, own), own, preset.by_method))
     if file:
-        plans.append(DataPlan.of(file, validation, _without(given, ["data_dir"]), preset))
+        own = parsed.without(["data_dir"]).with_defaults(preset.options)
+        plans.append(DataPlan.of(DataSource.of(file, validation, own), own, preset.by_method))
     return plans
 
 
-def make_table(given: Mapping[str, Any], output: Path) -> list[str]:
-    """Return the failures. All data is read first, so that a missing file shows at once."""
-    team, plans = one_process("table", given), table_plans(given, output)
-    options = plans[0].options
-    grid = Grid(
-        attack_settings(options["attacks"], options),
-        ResourcePaths(**fields_in(options, ResourcePaths)),
-        team,
-        after_each_cell=functools.partial(write_tables, output),
-    )
-    claim(output)
-    entries = []
-    for plan in plans:
-        try:
-            entries += plan.entries(output)
-        except (ValueError, OSError) as error:
-            for run in plan.runs:
-                grid.fail(plan.folder(output, run) / MODEL, error)
-    grid.fill(entries, options["examples"])
-    write_tables(output)
-    return grid.failures
+def make_table(
+    file: Path | None = None, validation_file: Path | None = None, **options: Any
+) -> None:
+    """All data is read first, so that a missing file shows at once."""
+    require_textattack("table")
+    parsed = TABLE.parse(options)
+    run, name = parsed.make(RunOptions), parsed.make(_TableOptions).preset
+    output = run.output or Path("runs", f"table-{name}")
+    processes, plans = one_process("table", run), table_plans(parsed, output, file, validation_file)
+    with as_a_guest(processes.device):
+        rewrite = functools.partial(write_tables, output)
+        grid = Grid(plans[0].attacks, plans[0].resources, processes, after_each_task=rewrite)
+        claim(output)
+        models = []
+        for plan in plans:
+            try:
+                models += plan.models(output)
+            except (ValueError, OSError) as error:
+                for settings in plan.runs:
+                    grid.fail(plan.folder(output, settings) / MODEL, error)
+        grid.fill(models, plans[0].attack_plan.examples)
+    rewrite()
+    print((output / MARKDOWN).read_text(encoding="utf-8"))
+    print(f"The table is in {output}, as {MARKDOWN}, {CSV} and {LATEX}.")
+    print(f"{GAINS} compares each method with plain training, example by example.")
+    if grid.failures:
+        raise ValueError(
+            f"{len(grid.failures)} run(s) or attack(s) failed, and the same command tries them "
+            f"again. The first was {grid.failures[0]}"
+        )

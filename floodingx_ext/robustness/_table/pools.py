@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from floodingx_ext.robustness._table.folder import METHOD_TITLES, Run, has_same_conditions
+from floodingx_ext.robustness._table.folder import METHOD_TITLES, Run
 
 
 def pools(seeds: Sequence[Run]) -> list[list[Run]]:
     """Keep apart seeds with other settings, and sound seeds from flawed ones."""
     found: list[list[Run]] = []
-    for run in sorted(seeds, key=lambda run: not run.attacks):  # unfinished ones join the first
+    for run in sorted(
+        seeds, key=lambda run: not run.model.attacks
+    ):  # unfinished ones join the first
         pool = next((pool for pool in found if _may_pool(run, pool[0])), None)
         if pool is None:
             found.append([run])
@@ -18,21 +20,23 @@ def pools(seeds: Sequence[Run]) -> list[list[Run]]:
 
 
 def _may_pool(run: Run, other: Run) -> bool:
-    if not (run.attacks and other.attacks):
+    if not (run.model.attacks and other.model.attacks):
         return True
-    shared = run.attacks.keys() & other.attacks.keys()
+    shared = run.model.attacks.keys() & other.model.attacks.keys()
     return (
         _training(run) == _training(other)
-        and bool(run.flaws) == bool(other.flaws)
-        and all(has_same_conditions(run.attacks[name], other.attacks[name]) for name in shared)
+        and bool(run.model.flaws) == bool(other.model.flaws)
+        and all(
+            run.model.attacks[name].has_conditions_of(other.model.attacks[name]) for name in shared
+        )
     )
 
 
 def _training(run: Run) -> object:
-    assert run.description is not None
+    assert run.model.description is not None
     free = ("seed", "micro_batch_size", *(() if run.method == "flooding" else ("level",)))
-    settings = {k: v for k, v in run.description["settings"].items() if k not in free}
-    return settings, run.description["data"]["train"]["sha256"]
+    settings = {k: v for k, v in run.model.description["settings"].items() if k not in free}
+    return settings, run.model.description["data"]["train"]["sha256"]
 
 
 def pool_title(pool: Sequence[Run], is_all: bool) -> str:

@@ -15,7 +15,7 @@ Options = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
-    """Defaults for the options of ``table``: for all cells, for a data set, and for a method."""
+    """Defaults for the options of ``table``: for all runs, for a data set, and for a method."""
 
     options: Options
     by_dataset: Mapping[str, Options] = dataclasses.field(default_factory=dict)
@@ -42,7 +42,7 @@ def _at_level(level: float) -> Options:
     return {"methods": methods, "level": level}
 
 
-# A table keeps the presets that it was begun with, or its cells could not be resumed or compared.
+# A table keeps the presets that it was begun with, or its runs could not be resumed or compared.
 _FIRST = {
     "paper": Preset(
         {**_PAPER, **_ONE_RUN},
@@ -53,7 +53,7 @@ _FIRST = {
         | {"rows": 1024, "validation_rows": 200},
         {"imdb": {"max_length": 128}},
     ),
-    # Proves in minutes that every cell works. Its figures mean nothing.
+    # Proves in minutes that every method and attack works. Its figures mean nothing.
     "trial": Preset(
         {**_SMALL, "examples": 2, "epochs": 2, "max_length": 32, "batch_size": 16}
         | {"rows": 16, "validation_rows": 8, "query_budget": 40}

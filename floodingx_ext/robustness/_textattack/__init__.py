@@ -1,4 +1,4 @@
 """The attacks. Importing this imports TextAttack, which takes seconds."""
 
-from floodingx_ext.robustness._textattack.campaign import Campaign
 from floodingx_ext.robustness._textattack.resources import Resources
+from floodingx_ext.robustness._textattack.search import AttackRun

@@ -6,10 +6,12 @@ import logging
 import os
 import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import nltk
 import torch
 
 from floodingx_ext._utils import replaced
@@ -18,7 +20,6 @@ from floodingx_ext._utils import replaced
 def _import_textattack() -> Any:
     # These read their cache folders at import, and TextAttack is about to redirect those.
     import datasets  # noqa: F401
-    import nltk
     import transformers.utils.hub  # noqa: F401
 
     # At its first import TextAttack downloads six NLTK packages, and then fails without the
@@ -32,18 +33,31 @@ def _import_textattack() -> Any:
         warnings.simplefilter("ignore")
         Path(cache, "post_install_check_3").touch()
         import textattack
-    textattack.shared.logger.setLevel(logging.ERROR)
+    usual = os.environ.get("TA_CACHE_DIR", os.path.expanduser("~/.cache/textattack"))
+    for module in (textattack.shared.utils, textattack.shared.utils.install):
+        if cache == module.TEXTATTACK_CACHE_DIR:  # which is gone, and the caller may download later
+            module.TEXTATTACK_CACHE_DIR = usual
     return textattack
 
 
 textattack = _import_textattack()
-
-
-def on_the_cpu() -> contextlib.AbstractContextManager[None]:
-    """TextAttack's own tensors are tiny, and some are float64. Our models choose their device."""
-    return replaced(textattack.shared.utils, device=torch.device("cpu"))
-
-
-# For every candidate, TextAttack splits each word of the text again, twice.
 _words = functools.lru_cache(2**16)(textattack.shared.utils.words_from_text)
-textattack.shared.attacked_text.words_from_text = lambda text: list(_words(text))
+
+
+@contextlib.contextmanager
+def tuned(nltk_data: Path | None) -> Iterator[None]:
+    """Set TextAttack's and NLTK's globals for our attacks, and put them back afterwards."""
+    shared, level = textattack.shared, textattack.shared.logger.level
+    with (
+        # Its own tensors are tiny, and some are float64. Our models choose their device.
+        replaced(shared.utils, device=torch.device("cpu")),
+        # For every candidate, it splits each word of the text again, twice.
+        replaced(shared.attacked_text, words_from_text=lambda text: list(_words(text))),
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(shared.logger.setLevel, level)
+        shared.logger.setLevel(logging.ERROR)
+        if nltk_data is not None:
+            nltk.data.path.insert(0, folder := str(nltk_data.resolve()))
+            stack.callback(nltk.data.path.remove, folder)
+        yield

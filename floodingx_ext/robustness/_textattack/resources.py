@@ -9,11 +9,10 @@ import nltk
 import numpy
 import torch
 
-from floodingx_ext._runs import quiet_transformers
 from floodingx_ext._utils import install_advice
 from floodingx_ext.robustness._attacks import ATTACKS, SUBSTITUTES, AttackSettings, ResourcePaths
 from floodingx_ext.robustness._textattack import encoders
-from floodingx_ext.robustness._textattack.library import textattack
+from floodingx_ext.robustness._textattack.library import textattack, tuned
 from floodingx_ext.robustness._textattack.wordnet import WordNet
 
 _USE_ADDRESS = "https://tfhub.dev/google/universal-sentence-encoder"
@@ -57,10 +56,7 @@ class Resources:
     def __init__(
         self, attacks: Iterable[AttackSettings], paths: ResourcePaths, device: torch.device
     ):
-        quiet_transformers()
         self.paths, self._device = paths, device
-        if paths.nltk_data is not None:
-            nltk.data.path.insert(0, str(paths.nltk_data.resolve()))
         users: dict[str, list[str]] = {}
         for settings in attacks:
             attack = ATTACKS[settings.attack].twin_of or settings.attack
@@ -77,7 +73,8 @@ class Resources:
             ):
                 continue  # no download for an attack that cannot start
             try:
-                self._loaded[need] = getattr(self, f"_load_{need}")()
+                with tuned(paths.nltk_data):
+                    self._loaded[need] = getattr(self, f"_load_{need}")()
             except Exception as error:  # five libraries, with no base class in common
                 causes[need] = next(
                     filter(None, (s.strip(" *") for s in str(error).splitlines())), ""

@@ -1,6 +1,5 @@
 """``compare``, which the command of that name calls."""
 
-import dataclasses
 import os
 import re
 import sys
@@ -8,63 +7,72 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from floodingx_ext._runs import cpu_as_default_device, flag
+from typing_extensions import Unpack
+
+from floodingx_ext._options import Parsed, Signature, flag, options_of
+from floodingx_ext._runs import RunKeywords, RunOptions, as_a_guest
+from floodingx_ext.data import DataKeywords, DataSource, SplitKeywords
 from floodingx_ext.finetune import (
-    METHOD_DEFAULTS,
-    SAMPLING,
+    SHARED_SETTINGS,
     TWO_RUNS,
+    MethodKeywords,
     Settings,
-    checked,
-    fields_in,
+    StoredRun,
     flooding_remark,
 )
+from floodingx_ext.robustness._attacked import AttackedModel, read_model
 from floodingx_ext.robustness._attacks import ATTACKS, MARGIN_TWINS, ResourcePaths
 from floodingx_ext.robustness._loading import check_model_source, is_saved
 from floodingx_ext.robustness._options import (
-    ATTACK_CHOICES,
-    ATTACK_OPTIONS,
-    DEFAULT_ATTACKS,
-    DEFAULT_EXAMPLES,
+    GRID_GROUPS,
+    AttackPlan,
+    GridKeywords,
+    LabelMap,
+    TrainingPlan,
     attack_settings,
     require_textattack,
 )
 from floodingx_ext.robustness._table import (
     METHOD_TITLES,
     DataPlan,
-    Entry,
     Grid,
-    Preset,
+    PlannedModel,
     claim,
     one_process,
     writing_to,
 )
 from floodingx_ext.robustness._targets import targets_for
-from floodingx_ext.robustness._verdict.judge import Contender
 from floodingx_ext.robustness._verdict.report import Verdict, give_verdict
-from floodingx_ext.robustness._verdict.trials import hold_trials
+from floodingx_ext.robustness._verdict.transfer import pooled_texts, tried_on
+from floodingx_ext.robustness._victim import Victim
 
-_FOR_TRAINING = (
-    *("methods", "seeds", *SAMPLING),
-    *(field.name for field in dataclasses.fields(Settings) if field.name not in ("method", "seed")),
-)
-_OPTIONS = ("attacks", *ATTACK_OPTIONS, *_FOR_TRAINING)
+
+class CompareKeywords(GridKeywords, SplitKeywords, MethodKeywords, RunKeywords, total=False):
+    label_map: LabelMap
+
+
 # Every method gets the settings of plain training, so that the methods alone differ.
-_EQUAL_SETTINGS = Preset(
-    {name: value for name, value in METHOD_DEFAULTS["plain"].items() if name != "clip"}
-    | {"group_by_length": True}
-)
+_DEFAULTS = {name: getattr(Settings, name) for name in SHARED_SETTINGS}
+_DEFAULTS |= {"group_by_length": True, "methods": (TWO_RUNS,)}
+COMPARE = Signature("compare", CompareKeywords, GRID_GROUPS, _DEFAULTS)
+_FOR_TRAINING = {
+    *options_of(TrainingPlan),
+    *options_of(Settings),
+    *SplitKeywords.__annotations__,
+} - {*DataKeywords.__annotations__}
 
-Lineup = dict[str, list[Entry]]  # by the name of a model or method, with an entry for each seed
+ByName = dict[
+    str, list[PlannedModel]
+]  # each method with a model for each seed, or each given model
 
 
-@cpu_as_default_device()
 def compare(
     data: Any = None,
     *,
     models: Sequence[Any] | Mapping[str, Any] | None = None,
     tokenizer: Any = None,
     validation: Any = None,
-    **options: Any,
+    **options: Unpack[CompareKeywords],
 ) -> Verdict:
     """Find out whether one model is harder to attack than another, or resume that work.
 
@@ -78,54 +86,73 @@ def compare(
         compare(frame, models={"before": old, "after": new}, tokenizer=tokenizer)
     """
     require_textattack("compare")
-    given = checked("compare", options, _OPTIONS, ATTACK_CHOICES)
-    team = one_process("compare", given)
-    usual = [ATTACKS[name].twin_of or name for name in given.get("attacks") or DEFAULT_ATTACKS]
-    given["attacks"] = [name for attack in usual for name in (attack, MARGIN_TWINS[attack])]
+    parsed = COMPARE.parse(options)
+    plan, run = parsed.make(AttackPlan), parsed.make(RunOptions)
+    processes, source = one_process("compare", run), DataSource.of(data, validation, parsed)
+    usual = [ATTACKS[name].twin_of or name for name in plan.attacks]
+    twins = tuple(name for attack in usual for name in (attack, MARGIN_TWINS[attack]))
+    parsed = parsed.without(["attacks"]).with_defaults({"attacks": twins})
     if models is None:
-        output, lineup = _to_train(data, validation, given)
+        output, by_name = _to_train(source, parsed, run.output)
     else:
-        output, lineup = _to_load(models, tokenizer, data, validation, given)
-    entries = [entry for seed in zip(*lineup.values(), strict=True) for entry in seed]
-    targets, attacks = entries[0].targets, entries[0].attacks
+        output, by_name = _to_load(models, tokenizer, source, parsed, run.output)
+    planned = [each for seed in zip(*by_name.values(), strict=True) for each in seed]
+    targets, attacks = planned[0].targets, planned[0].attacks
     print(targets.examples.summary(f"To attack, from {targets.examples.source}"), file=sys.stderr)
-
-    paths = ResourcePaths(**fields_in(given, ResourcePaths))
-    grid = Grid(attacks, paths, team, is_strict=True, overwrite=given.get("overwrite", False))
-    claim(output)
-    rows = targets.order(attacks[0].seed, attacks[0].shuffle)
-    rows = rows[: given.get("examples", DEFAULT_EXAMPLES)]
-    grid.fill(entries, len(rows))
-    if grid.left_to_others:
-        raise ValueError(
-            f"Another process was working on {grid.left_to_others[0]}. When it has ended, the "
-            "same command gives the verdict."
-        )
-    print("\nTrying each model on the texts found against the others.", file=sys.stderr)
-    trials = hold_trials(entries, rows, team.device)
-    seeds = [entry.training[0].seed for entry in entries[:: len(lineup)] if entry.training]
-    contenders = [Contender(n, trials[i :: len(lineup)], seeds) for i, n in enumerate(lineup)]
-    notes = _notes(contenders, len(targets.examples) - len(rows), given)
+    rows = targets.order(attacks[0].seed, attacks[0].shuffle)[: plan.examples]
+    with as_a_guest(processes.device):
+        paths = parsed.make(ResourcePaths)
+        grid = Grid(attacks, paths, processes, is_strict=True, overwrite=run.overwrite)
+        claim(output)
+        grid.fill(planned, len(rows))
+        if grid.left_to_others:
+            raise ValueError(
+                f"Another process was working on {grid.left_to_others[0]}. When it has ended, the "
+                "same command gives the verdict."
+            )
+        print("\nTrying each model on the texts found against the others.", file=sys.stderr)
+        attacked = {
+            name: [_read(name, each, len(rows)) for each in own] for name, own in by_name.items()
+        }
+        pool = pooled_texts([model for own in attacked.values() for model in own], targets, rows)
+        figures: dict[str, list[dict[str, Any]]] = {name: [] for name in by_name}
+        for name, own in attacked.items():
+            for index, each in enumerate(by_name[name]):
+                victim = Victim(each.source, processes.device, each.tokenizer)
+                own[index], found = tried_on(pool, own[index], victim, targets, rows)
+                figures[name].append(found)
+    notes = _notes(
+        attacked, models is None, len(targets.examples) - len(rows), attacks[0].query_budget
+    )
     with writing_to(output):
-        return give_verdict(contenders, targets.examples.take(rows), notes, output)
+        return give_verdict(attacked, figures, targets.examples.take(rows), notes, output)
 
 
-def _to_train(data: Any, validation: Any, given: dict[str, Any]) -> tuple[Path, Lineup]:
-    if "label_map" in given:
+def _read(name: str, planned: PlannedModel, count: int) -> AttackedModel:
+    title = f"{name}, seed {planned.training[0].seed}" if planned.training else name
+    run = StoredRun(Path(planned.source)) if is_saved(planned.source) else None
+    names = [settings.attack for settings in planned.attacks]
+    return read_model(title, planned.folder, run if run and run.is_run() else None, names, count)
+
+
+def _to_train(source: DataSource, parsed: Parsed, output: Path | None) -> tuple[Path, ByName]:
+    if "label_map" in parsed.given:
         raise ValueError("--label-map has no effect on models that compare trains itself.")
-    rivals = given.get("methods") or ["flooding" if "level" in given else TWO_RUNS]
-    if set(rivals) == {"plain"}:
+    if "level" in parsed.given:
+        parsed = parsed.with_defaults({"methods": ("flooding",)})
+    if set(rivals := parsed.make(TrainingPlan).methods) == {"plain"}:
         raise ValueError("--methods must name a method to compare with plain training.")
-    plan = DataPlan.of(data, validation, given | {"methods": ["plain", *rivals]}, _EQUAL_SETTINGS)
-    output = given.get("output") or Path("runs", f"{plan.source.name}-compare")
-    lineup: Lineup = {}
-    entries = plan.entries(output)
-    for run, entry in zip(plan.runs, entries, strict=True):
-        lineup.setdefault(_method_name(run.method), []).append(entry)
-    assert entries[0].training is not None
-    rows = entries[0].training[1].train
+    plan = DataPlan.of(
+        source, parsed.without(["methods"]).with_defaults({"methods": ("plain", *rivals)}), {}
+    )
+    output = output or Path("runs", f"{source.name}-compare")
+    by_name: ByName = {}
+    for settings, planned in zip(plan.runs, plan.models(output), strict=True):
+        by_name.setdefault(_method_name(settings.method), []).append(planned)
+    assert planned.training is not None
+    rows = planned.training[1].train
     print(rows.summary(f"Training, from {rows.source}"), file=sys.stderr)
-    return output, lineup
+    return output, by_name
 
 
 def _method_name(method: str) -> str:
@@ -135,11 +162,10 @@ def _method_name(method: str) -> str:
 
 
 def _to_load(
-    models: Any, tokenizer: Any, data: Any, validation: Any, given: dict[str, Any]
-) -> tuple[Path, Lineup]:
-    unused = [n for n in _FOR_TRAINING if n in given] + ["validation_file"] * (
-        validation is not None
-    )
+    models: Any, tokenizer: Any, source: DataSource, parsed: Parsed, output: Path | None
+) -> tuple[Path, ByName]:
+    unused = [name for name in parsed.given if name in _FOR_TRAINING]
+    unused += ["validation_file"] * (source.validation_file is not None)
     if unused:
         raise ValueError(f"{flag(unused[0])} is for training, but the models are already trained.")
     if not isinstance(models, (Mapping, list, tuple)) or len(models) < 2:
@@ -147,8 +173,8 @@ def _to_load(
             "compare needs two or more trained models. To train from a pretrained model, name it "
             "with --model, and a data file with --file."
         )
-    sources = list(models.values() if isinstance(models, Mapping) else models)
-    pairs = [source if isinstance(source, tuple) else (source, tokenizer) for source in sources]
+    given = list(models.values() if isinstance(models, Mapping) else models)
+    pairs = [each if isinstance(each, tuple) else (each, tokenizer) for each in given]
     for pair in pairs:
         check_model_source(*pair)
     names = [os.fspath(m) if is_saved(m) else f"Model {n}" for n, (m, _) in enumerate(pairs, 1)]
@@ -156,35 +182,37 @@ def _to_load(
     if len(set(names)) < len(names):
         names = [f"{name} ({number})" for number, name in enumerate(names, 1)]
     stems = [re.sub(r"[^\w.-]+", "-", Path(name).name)[:40] for name in names]
-    output = given.get("output") or Path("runs", "-vs-".join(stems[:2]))
-    targets, attacks = (
-        targets_for(pairs[0][0], data, given),
-        attack_settings(given["attacks"], given),
-    )
+    output, plan = output or Path("runs", "-vs-".join(stems[:2])), parsed.make(AttackPlan)
+    targets, attacks = targets_for(pairs[0][0], source, plan), attack_settings(plan.attacks, parsed)
     return output, {
-        name: [Entry(output / "given" / f"{number}-{stem}", targets, attacks, None, *pair)]
+        name: [PlannedModel(output / "given" / f"{number}-{stem}", targets, attacks, None, *pair)]
         for number, (name, stem, pair) in enumerate(zip(names, stems, pairs, strict=True), 1)
     }
 
 
-def _notes(contenders: Sequence[Contender], spare_rows: int, given: Mapping[str, Any]) -> list[str]:
+def _notes(
+    models: Mapping[str, Sequence[AttackedModel]],
+    are_ours: bool,
+    spare_rows: int,
+    query_budget: int | None,
+) -> list[str]:
     notes = [
         f"The data holds {spare_rows:,} more examples, and a larger --examples adds them."
         if spare_rows
         else "Every row that was kept from training has been attacked."
-        if contenders[0].seeds
+        if are_ours
         else "Every row of the data has been attacked."
     ]
-    for contender in contenders:
-        if fewest := min(trial.reversed_steps for trial in contender.trials):
-            notes.append(f"{contender.name}: {flooding_remark(fewest)}")
-    if len(contenders[0].seeds) == 1:
+    for name, seeds in models.items():
+        if fewest := min(model.reversed_steps for model in seeds):
+            notes.append(f"{name}: {flooding_remark(fewest)}")
+    if are_ours and len(seeds) == 1:
         notes.append(
             "With one seed, the verdict is on these models. To judge the method, add seeds with "
             "--seeds."
         )
-    if len(contenders) > 2:
+    if len(models) > 2:
         notes.append("The intervals are not widened for the number of comparisons.")
-    if "query_budget" in given:
+    if query_budget:
         notes.append("An example on which an attack ran out of queries counts as surviving it.")
     return notes

@@ -1,21 +1,21 @@
 """A verdict, as text for a terminal and as HTML for a page or a notebook."""
 
 import dataclasses
-import html
 import statistics
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from floodingx_ext._runs import OutputFolder
 from floodingx_ext._utils import header
 from floodingx_ext.data import Examples
-from floodingx_ext.robustness._as_text import html_block, html_page, html_table, paragraph
+from floodingx_ext.robustness._attacked import CLEAN, MARGIN, USUAL, WORST, AttackedModel
 from floodingx_ext.robustness._attacks import ATTACKS
-from floodingx_ext.robustness._edits import marked_as_html, marked_as_text
-from floodingx_ext.robustness._verdict.judge import Comparison, Contender, judge
-from floodingx_ext.robustness._verdict.trials import CLEAN, MARGIN, USUAL, WORST
+from floodingx_ext.robustness._edits import marked_as_text
+from floodingx_ext.robustness._judge import Comparison, Pair, judge
+from floodingx_ext.robustness._metrics import formatted
+from floodingx_ext.robustness._pages import render
 
 PAGE, FIGURES = "verdict.html", "verdict.json"
 
@@ -82,8 +82,18 @@ class Verdict:
         return "\n".join([*lines, f"The whole report is in {self.page}."])
 
     def _repr_html_(self) -> str:
-        place = paragraph(f"The whole report is in {self.page}.")
-        return html_block([*self._html_parts(_SHOWN_IN_NOTEBOOK), place])
+        return self._html(is_page=False)
+
+    def _html(self, is_page: bool) -> str:
+        notes = [_EXPLANATION, *self.notes, self._count_of_disagreements()]
+        return render(
+            "verdict.html",
+            is_page=is_page,
+            opening=self._opening(),
+            table=self._table(),
+            notes=notes if is_page else [*notes, f"The whole report is in {self.page}."],
+            disagreements=self.disagreements[: None if is_page else _SHOWN_IN_NOTEBOOK],
+        )
 
     def _opening(self) -> list[str]:
         warnings = dict.fromkeys(text for found in self.comparisons for text in found.warnings)
@@ -104,73 +114,53 @@ class Verdict:
         titles = _STAGES | {name: f"Survives {ATTACKS[name].title}" for name in attacks}
         for stage, title in titles.items():
             own = [mean([s["accuracy"][stage] for s in f], ".1f") for f in self.figures.values()]
-            style = "{value:+.1f} ({low:+.1f} to {high:+.1f})"
-            rows.append([title, *own, *(style.format(**c.gains[stage]) for c in self.comparisons)])
+            rows.append([title, *own, *(formatted(c.gains[stage], True) for c in self.comparisons)])
         for name, (title, style) in _OTHER_FIGURES.items():
             own = [mean([seed[name] for seed in f], style) for f in self.figures.values()]
             if any(own):
                 rows.append([title, *own, *[""] * len(gains)])
         return rows
 
-    def _html_parts(self, most: int | None = None) -> Iterator[str]:
-        head, *rows = self._table()
-        yield from (f"<p><b>{html.escape(text)}</b></p>" for text in self._opening())
-        yield html_table(head, [list(map(html.escape, row)) for row in rows])
-        yield from map(paragraph, (_EXPLANATION, *self.notes))
-        yield "<h2>Where the models differ</h2>"
-        yield paragraph(
-            f"{self._count_of_disagreements()} Read the edits: one that changes the meaning is no "
-            "real attack. The flags --max-changed and --min-similarity make the attacks stricter."
-        )
-        yield html_table(
-            ["Example", "Label", "Fooled", "Not fooled", "Text with the smallest edit"],
-            (
-                [
-                    *map(html.escape, (found.place, found.label, found.fooled, found.unfooled)),
-                    marked_as_html(found.original, found.edited or found.original)
-                    + ("" if found.edited else " <small>(wrong without an edit)</small>"),
-                ]
-                for found in self.disagreements[:most]
-            ),
-        )
-
 
 def give_verdict(
-    contenders: Sequence[Contender], attacked: Examples, notes: list[str], output: Path
+    models: Mapping[str, Sequence[AttackedModel]],
+    figures: dict[str, list[dict[str, Any]]],
+    attacked: Examples,
+    notes: list[str],
+    output: Path,
 ) -> Verdict:
-    """Judge each contender against the first, and write the page and the figures."""
-    baseline, *others = contenders
-    disagreements = [found for other in others for found in _differ(other, baseline, attacked)]
+    """Judge each method or model against the first, and write the page and the figures."""
+    baseline, *others = models
+    pairs = {name: list(zip(models[name], models[baseline], strict=True)) for name in others}
+    disagreements = [
+        found for own in pairs.values() for pair in own for found in _differ(pair, attacked)
+    ]
     verdict = Verdict(
-        [judge(other, baseline) for other in others],
-        {each.name: [trial.figures() for trial in each.trials] for each in contenders},
+        [judge(name, baseline, own) for name, own in pairs.items()],
+        figures,
         len(attacked),
         notes,
         sorted(disagreements, key=lambda found: found.edited is None),
         output / PAGE,
     )
-    title = "Which model is harder to attack?"
     folder = OutputFolder(output)
-    folder.write_text(PAGE, html_page(title, [f"<h1>{title}</h1>", *verdict._html_parts()]))
+    folder.write_text(PAGE, verdict._html(is_page=True))
     comparisons = list(map(dataclasses.asdict, verdict.comparisons))
     content = {"examples": verdict.examples, "comparisons": comparisons, "figures": verdict.figures}
     folder.write_json(FIGURES, header("Verdict", 1) | content | {"notes": notes})
     return verdict
 
 
-def _differ(one: Contender, other: Contender, attacked: Examples) -> Iterator[Disagreement]:
-    for number, trials in enumerate(zip(one.trials, other.trials, strict=True)):
-        seed = f", seed {one.seeds[number]}" if len(one.seeds) > 1 else ""
-        names = [one.name, other.name]
-        for row, rights in enumerate(zip(*(trial.right[WORST] for trial in trials), strict=True)):
-            if rights[0] != rights[1]:
-                loser = rights.index(False)
-                edit = trials[loser].smallest_edit[row]
-                yield Disagreement(
-                    f"{attacked.unit.capitalize()} {attacked.positions[row]}{seed}",
-                    attacked.labels[row],
-                    names[loser],
-                    names[1 - loser],
-                    " | ".join(attacked.texts[row]),
-                    " | ".join(edit) if edit else None,
-                )
+def _differ(pair: Pair, attacked: Examples) -> Iterator[Disagreement]:
+    for row, rights in enumerate(zip(*(model.right[WORST] for model in pair), strict=True)):
+        if rights[0] != rights[1]:
+            winner, loser = pair if rights[0] else pair[::-1]
+            edits = (loser.fooling or {}).get(row)
+            yield Disagreement(
+                f"{attacked.unit.capitalize()} {attacked.positions[row]}",
+                attacked.labels[row],
+                loser.title,
+                winner.title,
+                " | ".join(attacked.texts[row]),
+                " | ".join(edits[0]) if edits else None,
+            )

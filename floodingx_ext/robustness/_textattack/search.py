@@ -17,7 +17,7 @@ from floodingx_ext.robustness._attack_folder import AttackFolder
 from floodingx_ext.robustness._attacks import AttackSettings
 from floodingx_ext.robustness._metrics import summarise
 from floodingx_ext.robustness._targets import BOTH, Targets
-from floodingx_ext.robustness._textattack.library import on_the_cpu, textattack
+from floodingx_ext.robustness._textattack.library import textattack, tuned
 from floodingx_ext.robustness._textattack.recipes import build_attack
 from floodingx_ext.robustness._textattack.resources import Resources
 from floodingx_ext.robustness._victim import Victim, output_indices
@@ -27,7 +27,7 @@ _ROWS_TO_CHECK = (200, 1000)  # a warning on the first must hold on the second
 
 
 @dataclasses.dataclass(frozen=True)
-class Campaign:
+class AttackRun:
     victim: Victim
     targets: Targets
     settings: AttackSettings
@@ -41,7 +41,7 @@ class Campaign:
         rows = order[:count]
         _check_texts(examples, rows, self.targets.column)
         folder = AttackFolder(output)
-        with folder.locked():
+        with folder.locked(), tuned(self.resources.paths.nltk_data):
             records = folder.begin(self._describe(indices), overwrite)[: len(rows)]
             warnings = self._check_answers(self.targets.order(self.settings.seed, True), indices)
             attack = build_attack(self.settings, victim, self.resources)
@@ -92,7 +92,7 @@ class Campaign:
     def _attack_row(self, attack: Any, row: int, label: int) -> dict[str, Any]:
         examples, column = self.targets.examples, self.targets.column
         texts, started = examples.texts[row], time.monotonic()
-        self.victim.face(texts, column)
+        self.victim.set_row(texts, column)
         attacked = texts if column is None else texts[column : column + 1]
         try:
             result = attack_text(attack, attacked, label, self.settings.seed)
@@ -124,8 +124,7 @@ def attack_text(attack: Any, texts: tuple[str, ...], label: int, seed: int) -> A
     attack.clear_cache()  # or the scores of a text would outlive the other half of its pair
     random.seed(" ".join([str(seed), *texts]))
     numpy.random.seed(random.getrandbits(32))
-    with on_the_cpu():
-        return attack.attack(OrderedDict(zip(("text", "text_pair"), texts, strict=False)), label)
+    return attack.attack(OrderedDict(zip(("text", "text_pair"), texts, strict=False)), label)
 
 
 def _check_texts(examples: Examples, rows: list[int], column: int | None) -> None:

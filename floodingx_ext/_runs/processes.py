@@ -1,9 +1,10 @@
 """The processes of a run: one, or those that torchrun started."""
 
-import contextlib
+import atexit
 import dataclasses
+import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class Team:
+class Processes:
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -24,6 +25,12 @@ class Team:
     @property
     def is_rank_zero(self) -> bool:
         return self.rank == 0
+
+    def seed(self, seed: int) -> None:
+        """Unlike ``torch.manual_seed``, leave the generators of other devices alone."""
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
 
     def share(self, rows: list[int]) -> list[int]:
         return rows[self.rank :: self.size]
@@ -33,21 +40,18 @@ class Team:
         return list(numbers) if group is None else sum_numbers(numbers, group, self.device)
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
-        if (group := resolve_group(None)) is not None:
-            sum_over_ranks(tensors, group)
+        if self.size > 1:
+            sum_over_ranks(tensors, dist.group.WORLD)  # type: ignore[arg-type]
 
     def add_up_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Not DDP: methods make several passes a step, and a short batch leaves a rank no rows."""
         if self.size == 1:
             return
         uses = self.total(*(parameter.grad is not None for parameter in parameters))
-        grads = []
-        for parameter, use in zip(parameters, uses, strict=True):
-            if use:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                grads.append(parameter.grad)
-        self.add_up(grads)
+        for parameter in itertools.compress(parameters, uses):
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        self.add_up([parameter.grad for parameter in parameters if parameter.grad is not None])
 
     def from_rank_zero(self, make: Callable[[], T]) -> T:
         box: list[Any] = [make() if self.is_rank_zero else None]
@@ -57,27 +61,15 @@ class Team:
         return value
 
 
-@contextlib.contextmanager
-def join_team(device_name: str | None) -> Iterator[Team]:
+def joined_processes(device_name: str | None) -> Processes:
     device = choose_device(device_name)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Team(device)
-        return
-    with contextlib.ExitStack() as stack:
-        if not dist.is_initialized():
-            dist.init_process_group("gloo" if device.type == "cpu" else None)
-            stack.callback(dist.destroy_process_group)
-        yield Team(device, dist.get_rank(), dist.get_world_size())
+        return Processes(device)  # PartialState is global, and would bind the caller's Accelerator
+    if not dist.is_initialized():
+        from accelerate import PartialState
 
-
-@contextlib.contextmanager
-def cpu_as_default_device() -> Iterator[None]:
-    """A job puts each tensor where it belongs, as do transformers and TextAttack, from the CPU."""
-    is_default = torch.get_default_device().type == "cpu"
-    with contextlib.nullcontext() if is_default else torch.device("cpu"):
-        yield
+        atexit.register(PartialState(cpu=device.type == "cpu").destroy_process_group)
+    return Processes(device, dist.get_rank(), dist.get_world_size())
 
 
 def choose_device(name: str | None) -> torch.device:

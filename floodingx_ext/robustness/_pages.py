@@ -1,23 +1,28 @@
 """Writes users' text into spreadsheets, Markdown, LaTeX and HTML so that it stays text."""
 
 import csv
-import html
 import io
 import re
 from collections.abc import Iterable, Sequence
 
+import jinja2
+
+from floodingx_ext.robustness._edits import passages
+
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
-# Every rule is scoped, because in a notebook the style would reach all other cells.
-_STYLE = """
-.floodingx { font: 15px/1.4 system-ui, sans-serif; margin: 2em auto; max-width: 70em }
-.floodingx table { border-collapse: collapse; margin: 1em 0 }
-.floodingx th, .floodingx td {
-  border-bottom: 1px solid #ccc; padding: .3em .6em; text-align: left; vertical-align: top
-}
-.floodingx del { background: #f884 } .floodingx ins { background: #4d44 }
-.floodingx small { opacity: .7 }
-"""
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    trim_blocks=True,
+    undefined=jinja2.StrictUndefined,
+)
+_TEMPLATES.globals["passages"] = passages
+
+
+def render(template: str, *, is_page: bool = False, **values: object) -> str:
+    """Return a whole page, or a block for a notebook."""
+    return _TEMPLATES.get_template(template).render(is_page=is_page, **values)
 
 
 def as_csv(rows: Iterable[Sequence[object]]) -> str:
@@ -49,23 +54,3 @@ def as_latex(text: str) -> str:
         return _LATEX.get(match[0], f"\\{match[0]}")
 
     return re.sub(r"[\\~^<>|\[*&%$#_{}]", escaped, " ".join(text.split()))
-
-
-def paragraph(text: str) -> str:
-    return f"<p>{html.escape(text)}</p>"
-
-
-def html_table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """``head`` is text, and the cells of ``rows`` are HTML."""
-    lines = ["".join(f"<th>{html.escape(cell)}</th>" for cell in head)] if head else []
-    lines += ["".join(f"<td>{cell}</td>" for cell in row) for row in rows]
-    return "\n".join(["<table>", *(f"<tr>{line}</tr>" for line in lines), "</table>"])
-
-
-def html_block(parts: Iterable[str]) -> str:
-    return "\n".join([f'<style>{_STYLE}</style><div class="floodingx">', *parts, "</div>"])
-
-
-def html_page(title: str, parts: Iterable[str]) -> str:
-    head = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
-    return f"{head}\n{html_block(parts)}</html>\n"

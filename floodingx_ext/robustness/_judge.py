@@ -1,27 +1,21 @@
-"""From the trials of two models, or of two methods seed by seed, to a verdict."""
+"""Judges one model against another, or one method against another seed by seed.
+
+Two models mostly fail on the same examples, so they are compared example by example.
+"""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Literal
 
-from floodingx_ext.robustness._metrics import examples_to_settle, paired_difference
-from floodingx_ext.robustness._table import unequal_settings
-from floodingx_ext.robustness._verdict.trials import CLEAN, MARGIN, USUAL, WORST, Trial
+from floodingx_ext._options import flag
+from floodingx_ext.finetune import SHARED_SETTINGS
+from floodingx_ext.robustness._attacked import CLEAN, MARGIN, USUAL, WORST, AttackedModel
+from floodingx_ext.robustness._metrics import examples_to_settle, formatted, paired_difference
 
 _LEAST_GAIN = 0.01  # a smaller difference is not worth more examples
 
 Outcome = Literal["harder", "easier", "not shown", "void"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Contender:
-    name: str
-    trials: Sequence[Trial]  # one for each seed
-    seeds: Sequence[int] = ()  # of training, if the comparison did that
-
-    def flaws(self) -> list[str]:
-        names = [f"{self.name}, seed {seed}" for seed in self.seeds] or [self.name]
-        return [f"{n}: {flaw}" for n, t in zip(names, self.trials, strict=True) for flaw in t.flaws]
+Pair = tuple[AttackedModel, AttackedModel]  # a model, and its baseline of the same seed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +46,8 @@ class Comparison:
             "void": f"The warnings void the verdict on {self.name} against {self.baseline}",
         }[self.outcome]
         sentences = [
-            f"{opening}: worst-case accuracy changes by {_points(worst)}, and clean accuracy by "
-            f"{_points(clean)}."
+            f"{opening}. In points, with 95% intervals, worst-case accuracy changes by "
+            f"{formatted(worst, True)}, and clean accuracy by {formatted(clean, True)}."
         ]
         if self.hides_scores:
             fate = (
@@ -78,36 +72,49 @@ class Comparison:
         return " ".join(sentences)
 
 
-def judge(contender: Contender, baseline: Contender) -> Comparison:
-    pairs = list(zip(contender.trials, baseline.trials, strict=True))
-    differences = {
-        stage: [
-            [a - b for a, b in zip(ours.right[stage], theirs.right[stage], strict=True)]
-            for ours, theirs in pairs
+def objections(ours: AttackedModel, theirs: AttackedModel) -> list[str]:
+    """Return why the difference between the two need not come from their methods."""
+    unequal = []
+    if (one := ours.description) and (other := theirs.description):
+        unequal = [
+            f"{flag(name)} is {one['settings'][name]} against {other['settings'][name]}"
+            for name in SHARED_SETTINGS
+            if one["settings"][name] != other["settings"][name]
         ]
-        for stage in pairs[0][0].right
-    }
-    gains = {stage: paired_difference(by_seed) for stage, by_seed in differences.items()}
-    by_seed = [100 * sum(found) / len(found) for found in differences[WORST]]
-    warnings = baseline.flaws() + contender.flaws()
-    for ours, theirs in pairs:
-        if ours.run and theirs.run:
-            warnings += [f"{contender.name}: {t}" for t in unequal_settings(ours.run, theirs.run)]
+        if one["data"]["train"]["sha256"] != other["data"]["train"]["sha256"]:
+            unequal.append("the training rows differ")
+    remark = f"{ours.title}: The settings are unequal: {'; '.join(unequal)}."
+    return [*theirs.flaws, *ours.flaws, *[remark] * bool(unequal)]
+
+
+def differences(pairs: Sequence[Pair], stage: str) -> list[list[int]]:
+    """Return each seed's -1, 0 or 1 on each example that all of the models have met."""
+    count = min(len(model.right[stage]) for pair in pairs for model in pair)
+    return [[a.right[stage][i] - b.right[stage][i] for i in range(count)] for a, b in pairs]
+
+
+def outcome_of(by_seed: Sequence[Sequence[int]], is_void: bool) -> Outcome:
+    gain, sums = paired_difference(by_seed), list(map(sum, by_seed))
+    if is_void:
+        return "void"
+    if gain["low"] > 0 and min(sums) > 0:
+        return "harder"
+    return "easier" if gain["high"] < 0 and max(sums) < 0 else "not shown"
+
+
+def judge(name: str, baseline: str, pairs: Sequence[Pair]) -> Comparison:
+    by_stage = {stage: differences(pairs, stage) for stage in pairs[0][0].right}
+    gains = {stage: paired_difference(by_seed) for stage, by_seed in by_stage.items()}
+    by_seed = [100 * sum(found) / len(found) for found in by_stage[WORST]]
+    warnings = list(dict.fromkeys(text for pair in pairs for text in objections(*pair)))
     worst = gains[WORST]
-    outcome: Outcome = "not shown"
-    if warnings:
-        outcome = "void"
-    elif worst["low"] > 0 and min(by_seed) > 0:
-        outcome = "harder"
-    elif worst["high"] < 0 and max(by_seed) < 0:
-        outcome = "easier"
+    outcome = outcome_of(by_stage[WORST], bool(warnings))
     more = None
     if outcome == "not shown" and not _excludes_zero(worst):
-        missing = examples_to_settle(differences[WORST], _LEAST_GAIN) - len(differences[WORST][0])
+        missing = examples_to_settle(by_stage[WORST], _LEAST_GAIN) - len(by_stage[WORST][0])
         more = int(float(f"{missing:.2g}")) if missing > 0 else None
     hides = _lead_vanishes(gains, WORST)
-    warnings = list(dict.fromkeys(warnings))
-    return Comparison(contender.name, baseline.name, outcome, gains, by_seed, hides, more, warnings)
+    return Comparison(name, baseline, outcome, gains, by_seed, hides, more, warnings)
 
 
 def _lead_vanishes(gains: dict[str, dict[str, float]], stage: str) -> bool:
@@ -117,7 +124,3 @@ def _lead_vanishes(gains: dict[str, dict[str, float]], stage: str) -> bool:
 
 def _excludes_zero(gain: dict[str, float]) -> bool:
     return gain["low"] > 0 or gain["high"] < 0
-
-
-def _points(gain: dict[str, float]) -> str:
-    return "{value:+.1f} points (95% interval {low:+.1f} to {high:+.1f})".format(**gain)

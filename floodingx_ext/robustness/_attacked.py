@@ -1,0 +1,87 @@
+"""A model with all that its attacks found, as ``table`` and ``compare`` read it from its folder."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from floodingx_ext._runs import RESULT
+from floodingx_ext.finetune import StoredRun, reversed_steps
+from floodingx_ext.robustness._attack_folder import AttackFolder
+from floodingx_ext.robustness._attacks import ATTACKS
+from floodingx_ext.robustness._metrics import RIGHT_AFTER, RIGHT_BEFORE
+
+CLEAN, USUAL, MARGIN, WORST = "clean", "usual", "margin", "worst"
+
+Texts = tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredAttack:
+    records: list[dict[str, Any]]
+    description: dict[str, Any]
+    warnings: list[str]
+
+    def has_conditions_of(self, other: "StoredAttack") -> bool:
+        """Pieces of a table may have been run on other rows, or with another query budget."""
+        ours, theirs = self.description, other.description
+        same_rows: bool = ours["sha256"]["rows"] == theirs["sha256"]["rows"]
+        return same_rows and ours["settings"] == theirs["settings"]
+
+
+@dataclasses.dataclass(frozen=True)
+class AttackedModel:
+    title: str
+    attacks: dict[str, StoredAttack]
+    description: dict[str, Any] | None = None  # of its training, if train did that
+    result: dict[str, Any] = dataclasses.field(default_factory=dict)
+    reversed_steps: int = 0
+    # By example, the texts that turn its right answer, once it has met those of other models.
+    fooling: Mapping[int, Sequence[Texts]] | None = None
+
+    @property
+    def flaws(self) -> list[str]:
+        """The reasons why its figures say nothing about its method."""
+        found = [text for attack in self.attacks.values() for text in attack.warnings]
+        if "flood_level" in self.result and not self.reversed_steps:
+            found.insert(0, "Flooding never reversed a step, so this run equals plain training.")
+        return [f"{self.title}: {text}" for text in dict.fromkeys(found)]
+
+    @functools.cached_property
+    def right(self) -> dict[str, list[bool]]:
+        """Whether each example's answer is right, by attack and by stage."""
+
+        def after(names: Iterable[str], outcomes: Sequence[str] = RIGHT_AFTER) -> list[bool]:
+            by_example = zip(*(self.attacks[name].records for name in names), strict=False)
+            return [all(record["outcome"] in outcomes for record in found) for found in by_example]
+
+        longest = max(self.attacks, key=lambda name: len(self.attacks[name].records))
+        right = {CLEAN: after([longest], RIGHT_BEFORE), **{n: after([n]) for n in self.attacks}}
+        if self.fooling is not None:
+            right[USUAL] = after(name for name in self.attacks if not ATTACKS[name].twin_of)
+            right[MARGIN] = after(self.attacks)
+            right[WORST] = [ok and i not in self.fooling for i, ok in enumerate(right[MARGIN])]
+        return right
+
+
+def read_model(
+    title: str,
+    folder: Path,
+    run: StoredRun | None,
+    names: Iterable[str] = ATTACKS,
+    count: int | None = None,
+) -> AttackedModel:
+    """Read the first ``count`` examples of each finished attack in ``folder``."""
+    attacks = {}
+    for name in names:
+        if (folder / name / RESULT).exists():
+            attack = AttackFolder(folder / name)
+            summary = attack.result()
+            records = attack.records()[: summary["examples"]][:count]
+            attacks[name] = StoredAttack(records, attack.description(), summary["warnings"])
+    if run is None:
+        return AttackedModel(title, attacks)
+    return AttackedModel(
+        title, attacks, run.description(), run.result(), reversed_steps(run.events())
+    )
