@@ -1,0 +1,9 @@
+"""The sets of one-word edits that keep a text's meaning. They depend on the text alone."""
+
+from floodingx_ext._edits.misspelling import typos
+from floodingx_ext._edits.rewording import synonyms
+from floodingx_ext._edits.spans import Edit, words
+from floodingx_ext._edits.wordnet import WordNet, find_wordnet
+
+# Figures compare only within one version: raise it whenever any text gets other edits.
+VERSION = 1

@@ -1,0 +1,112 @@
+"""Synonyms that fit where a word stands. In doubt, the word is left alone."""
+
+import functools
+import re
+
+from floodingx_ext._edits import english
+from floodingx_ext._edits.inflection import ending_of, inflect
+from floodingx_ext._edits.spans import APOSTROPHE, Edit, words
+from floodingx_ext._edits.wordnet import WordNet
+
+_SHORTEST = 3
+_MOST_SENSES = 4  # with more senses in use, the first is too seldom the one that is meant
+_NEAR = 40  # characters in which to look for a neighbouring word
+_BEFORE = re.compile(r"(?<![\w'])([a-z']+)[\s\"(`]+$")
+_AFTER = re.compile(r"\s+([a-z]+)")
+_VOWEL_SOUND = re.compile("(?!eu|one|u[bcflrstv][aeiou]|uni[^mn]|unan)[aeiou]|h(eir|onest|ono|our)")
+_BAD_USAGE = {"obscenity", "ethnic_slur", "disparagement"}
+_KEPT = english.FUNCTION_WORDS | english.NEGATIONS | english.NUMBERS
+
+
+def synonyms(text: str, wordnet: WordNet) -> list[Edit]:
+    """Return each way to replace one word by a synonym, in the word's inflection and case."""
+    edits = []
+    for start, end in words(text):
+        word = text[start:end].lower()
+        readings = _readings(word, wordnet)
+        if not readings or "-" in (text[start - 1 : start], text[end : end + 1]):
+            continue
+        left = re.sub(APOSTROPHE, "'", text[max(0, start - _NEAR) : start].lower())
+        before = found[1] if (found := _BEFORE.search(left)) else ""
+        after = found[1] if (found := _AFTER.match(text[end : end + _NEAR].lower())) else ""
+        part = _part_of_speech(readings, before, after)
+        if part is None or _in_phrase(before, word, readings[part], after, wordnet):
+            continue
+        for synonym in _of(word, readings[part], part, wordnet):
+            if before not in ("a", "an") or (before == "an") == bool(_VOWEL_SOUND.match(synonym)):
+                edits.append(Edit(start, end, _in_case_of(text[start:end], synonym)))
+    return edits
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _readings(word: str, wordnet: WordNet) -> dict[str, str]:
+    """Return the base form of ``word`` for each part of speech in which it is in use."""
+    if len(word) < _SHORTEST or word in _KEPT:
+        return {}
+    found = {}
+    for name, part in wordnet.parts.items():
+        if bases := part.bases(word):
+            # "Effects" is an entry of its own, but more often it is the plural of "effect".
+            found[name] = max(bases, key=part.attested)
+    attested = {name: base for name, base in found.items() if wordnet.parts[name].attested(base)}
+    if "adj" in found and "verb" in attested and word.endswith(("ed", "ing")):
+        attested["adj"] = found["adj"]
+    return attested or found
+
+
+def _part_of_speech(readings: dict[str, str], before: str, after: str) -> str | None:
+    parts = set(readings)
+    if before in english.BEFORE_VERBS or before.endswith("n't"):
+        parts &= {"verb", "adv"}
+    elif before in english.BEFORE_ADJECTIVES and "adj" in parts:
+        parts = {"adj"}
+    elif before in english.BEFORE_NOUNS:
+        parts -= {"verb"}
+        if len(parts) > 1:  # "a fine film", but "a fine for speeding"
+            parts &= {"adj"} if after and after not in english.FUNCTION_WORDS else {"noun"}
+    if len(parts) != 1 or (parts == {"verb"} and after in english.PARTICLES):
+        return None  # another verb would need another preposition
+    return parts.pop()
+
+
+def _in_phrase(before: str, word: str, base: str, after: str, wordnet: WordNet) -> bool:
+    """Whether the word belongs to a fixed phrase, such as "special effects"."""
+    pairs = (f"{before}_{word}", f"{word}_{after}", f"{base}_{after}")
+    return any(part.bases(pair) for part in wordnet.parts.values() for pair in pairs)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _of(word: str, base: str, name: str, wordnet: WordNet) -> tuple[str, ...]:
+    part = wordnet.parts[name]
+    key = part.keys(base)[0]
+    lemmas = part.sense(key).lemmas
+    if base not in lemmas or part.attested(base) > _MOST_SENSES:  # the first, if it is a name
+        return ()
+    ending = ending_of(word, base, name)
+    forms = (
+        inflect(lemma, ending, name, part)
+        for lemma in lemmas
+        if lemma != base
+        and len(lemma) >= _SHORTEST
+        and lemma in english.lexicon().familiar  # it has no abbreviations, symbols or names
+        and part.keys(lemma)[0] == key
+        and name in _readings(lemma, wordnet)
+        and not _is_offensive(lemma, wordnet)
+    )
+    return tuple(form for form in dict.fromkeys(forms) if form and form != word)
+
+
+def _is_offensive(lemma: str, wordnet: WordNet) -> bool:
+    """Whether it is so in any of its senses."""
+    return lemma in english.OFFENSIVE or any(
+        symbol == ";u" and wordnet.parts["noun"].sense(usage).lemmas[0] in _BAD_USAGE
+        for part in wordnet.parts.values()
+        for key in part.keys(lemma)
+        for symbol, usage in part.sense(key).pointers
+    )
+
+
+def _in_case_of(word: str, synonym: str) -> str:
+    if word.isupper():
+        return synonym.upper()
+    return synonym.capitalize() if word[0].isupper() else synonym

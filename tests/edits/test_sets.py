@@ -1,0 +1,125 @@
+# ruff: noqa: RUF001
+import hashlib
+import random
+import time
+
+import pytest
+
+from floodingx_ext._edits import VERSION, synonyms, typos, words
+from floodingx_ext._edits.english import lexicon
+
+
+@pytest.mark.parametrize(
+    ("text", "editable"),
+    [
+        ("we're good, we’re good, don`t, donʼt", "good good"),
+        ("it does n't work and we 're sad , ca n’t go", "it work and sad go"),
+        ("a 'fine' film", "a fine film"),
+        ('fine<br />film <a href="some page">link</a>', "fine film link"),
+        ("good < great > poor", "good great poor"),
+        ("fish &amp; chips &lt;font color=red&gt;here #39;s quot;now", "fish chips here now"),
+        ("see https://example.com/some-page?q=word or example.com/long-path", "see or"),
+        ("ask @some_one, first-last@example.com #great [MASK] {name} :smile:", "ask"),
+        ("never seven 3rd mp3 1,000 snake_case dont nicht good", "good"),
+        ("Great film. Truly GREAT", "Great film Truly GREAT"),
+        ("said Mr. Brown of NASA in the US", "said of in the"),
+        ("Bill Murray met Hope on eBay.<br />Lovely", "met on Lovely"),
+        ("hollywood loves spielberg", "loves"),
+        ("a well-made film", "a well made film"),
+        ("это не плохой фильм, Иван", "это плохой фильм"),
+        ("बहुत अच्छी फ़िल्म cafe\u0301", "बहुत अच्छी फ़िल्म cafe\u0301"),
+        ("这部电影很good看 ภาพยนตร์ดี おもしろい", "good"),
+        ("acgt" * 11, ""),
+        ("", ""),
+    ],
+)  # fmt: skip
+def test_which_words_may_be_edited(text, editable):
+    assert [text[start:end] for start, end in words(text)] == editable.split()
+
+
+@pytest.mark.parametrize(
+    ("word", "expected"),
+    [
+        ("film", "flm fiilm flim fim fillm fiml"),
+        ("Good", "Goood Godo"),  # "God" is a word, and to swap the two o's changes nothing
+        ("FORM", "FRM FOORM FOM FORRM FOMR"),
+        ("note", "nte noote ntoe noe notte noet"),
+        ("кино", "кно киино книо кио кинно кион"),
+        ("ide\u0301e", "ie\u0301e idde\u0301e ie\u0301de ide ide\u0301e\u0301e idee\u0301"),
+        ("bad", ""),
+    ],
+)
+def test_the_typos_of_a_word(word, expected):
+    assert [edit.apply(f"({word})") for edit in typos(f"({word})")] == [
+        f"({typo})" for typo in expected.split()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("the film", ["the movie"]),  # no name, phrase, rare word or later sense
+        ("they film", ["they shoot"]),
+        ("film", []),  # a noun or a verb
+        ("a fine day", []),
+        ("the fine day", ["the okay day"]),
+        ("the fine", ["the penalty"]),
+        ("coating", []),  # it is not what "film" commonly means
+        ("Stories", ["Tales"]),
+        ("TALES", ["STORIES"]),
+        ("kids, children", ["children, children", "kids, kids"]),
+        ("purchased, bought", ["bought, bought", "purchased, purchased"]),
+        ("began", ["started"]),
+        ("started", []),  # "began" or "begun"
+        ("starting, halted", ["beginning, halted", "starting, stopped"]),
+        ("attempts", ["tries"]),
+        ("larger, biggest", ["bigger, biggest", "larger, largest"]),
+        ("an error, a mistake, an honest man, a strange man", []),
+        ("a big man", ["a large man"]),
+        ("they stop by", []),
+        ("special effects, story-like", []),
+        ("iron will never", []),
+        ("nonsense", ["rubbish"]),
+    ],
+)  # fmt: skip
+def test_the_synonyms_of_a_text(wordnet, text, expected):
+    assert [edit.apply(text) for edit in synonyms(text, wordnet)] == expected
+
+
+KEPT = ["<i class='big'>", "&quot;", "http://a.org/big", "@story", "isn’t", "never", "1984", "iPad"]
+FREE = ["the", "a", "stories", "bought", "quickly", "LARGE", "фильм", "अच्छाइयों", "odd", "film"]
+
+
+def random_texts():
+    draw = random.Random(0)
+    gaps = [" ", "  ", " , ", "\t", "\r\n", " 🎬 ", "\u00a0"]
+    return [
+        "".join(word + draw.choice(gaps) for word in draw.choices(KEPT + FREE, k=12))
+        for _ in range(200)
+    ]
+
+
+def test_an_edit_changes_one_free_word_and_no_two_give_the_same_text(wordnet):
+    for text in random_texts():
+        slips = typos(text)
+        assert not any(edit.replacement.lower() in lexicon().known for edit in slips)
+        edits = slips + synonyms(text, wordnet)
+        assert len({text, *(edit.apply(text) for edit in edits)}) == len(edits) + 1
+        for edit in edits:
+            assert text[edit.start : edit.end] in FREE
+            pairs = zip(text.split(), edit.apply(text).split(), strict=True)
+            assert sum(old != new for old, new in pairs) == 1
+
+
+def test_other_edits_need_another_version(wordnet):
+    edits = [list(map(tuple, typos(text) + synonyms(text, wordnet))) for text in random_texts()]
+    content = ascii([edits, *map(sorted, lexicon())])
+    assert (VERSION, hashlib.sha256(content.encode()).hexdigest()[:8]) == (1, "512ba1c1")
+
+
+@pytest.mark.parametrize("piece", ["Big stories. ", "<a ", "&lt;a ", "a", "a.", "a-", ":a", "a'"])
+def test_a_long_text_takes_no_quadratic_time(wordnet, piece):
+    text = piece * (100_000 // len(piece))
+    started = time.process_time()
+    typos(text), synonyms(text, wordnet)
+    assert time.process_time() - started < 5
