@@ -45,30 +45,31 @@ NUMBERS = _set("""
 """)
 
 # WordNet lacks the function words, and so takes "will" for a noun and "does" for deer.
-BEFORE_NOUNS = _set("""
-    a an the my your his its our their every each any some another no of in on at by for from with
-    without into about
-""")
+DETERMINERS = _set("a an the my your his its our their every each any some another no")
+BEFORE_NOUNS = DETERMINERS | _set("this 's of in on at by for from with without into about")
 BEFORE_VERBS = _set("i we they he she who can could may might must shall should will would n't")
-BEFORE_ADJECTIVES = _set("very too so quite rather pretty is are was were be been being")
+DEGREES = _set("very too so quite rather pretty")
+BEFORE_ADJECTIVES = DEGREES | _set("is are was were more most less least")
 PARTICLES = _set("""
     about across after against along around as at away back by down for from in into like of off on
     onto out over that through to together up upon with
 """)
 FUNCTION_WORDS = BEFORE_NOUNS | BEFORE_VERBS | BEFORE_ADJECTIVES | PARTICLES | _set("""
-    am do does did done doing have has had having get gets got getting going ought used
-    it you me him her us them this these those there here what which whom whose when where why how
-    and but or if than then though although while because since unless until whether yet still
-    all both either few less least little lot lots many more most much other others own same several
-    such enough even ever just only else also well far way above below before behind between beyond
-    inside outside near past under within despite
+    am be been being do does did done doing have has had having get gets got getting going ought
+    used it ones you me him her us them this these those there here what which whom whose when where
+    why how and but or if than then though although while because since unless until whether yet
+    still all both either few little lot lots many much other others own same several such enough
+    even ever just only else also well far way above below before behind between beyond inside
+    outside near past under within despite
 """)  # fmt: skip
 
 # WordNet marks most obscenities and slurs, but not these.
 OFFENSIVE = _set("""
-    anus arse ass bastard bitch bitchy blackamoor boob bugger bum butt cock coon crap crappy cretin
-    cripple crippled cunt damn damned darky dick douche dyke fag faggot fairy fart goddamn goddamned
-    gay gyp gypsy harlot homo hooker horny hussy midget mongoloid mulatto negro niggard niggardly
-    oriental pansy pecker piss pissed prick pussy queer rape retard retarded screw sissy slut
-    spastic squaw tart tit tramp turd twat wench whore
+    anus arse arsehole ass asshole bastard bitch bitchy blackamoor bloody boob bugger bum bunghole
+    bushwhacker butt clit cock coon crap crappy cretin cripple crippled cunt damn damned darky dick
+    douche dyke fag faggot fairy fart floozy freaking frigging fuck fucking gay goddamn goddamned
+    gyp gypsy harlot hillbilly homo hooker horny hussy hustler idiot imbecile loony madhouse midget
+    mongoloid mongrel moron moronic mulatto negro niggard niggardly nympho oriental pansy pecker
+    piddle piss pissed prick puss pussy queer queerly rape retard retarded screw shit shitty sissy
+    slattern slut sodding spastic squaw streetwalker tart tit tramp turd twat wench whore whorehouse
 """)

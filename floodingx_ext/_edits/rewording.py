@@ -9,7 +9,8 @@ from floodingx_ext._edits.spans import APOSTROPHE, Edit, words
 from floodingx_ext._edits.wordnet import WordNet
 
 _SHORTEST = 3
-_MOST_SENSES = 4  # with more senses in use, the first is too seldom the one that is meant
+# With more senses in use than these, the first is too seldom the one that is meant.
+_MOST_SENSES = {"noun": 6, "verb": 3, "adj": 6, "adv": 6}
 _NEAR = 40  # characters in which to look for a neighbouring word
 _BEFORE = re.compile(r"(?<![\w'])([a-z']+)[\s\"(`]+$")
 _AFTER = re.compile(r"\s+([a-z]+)")
@@ -29,7 +30,7 @@ def synonyms(text: str, wordnet: WordNet) -> list[Edit]:
         left = re.sub(APOSTROPHE, "'", text[max(0, start - _NEAR) : start].lower())
         before = found[1] if (found := _BEFORE.search(left)) else ""
         after = found[1] if (found := _AFTER.match(text[end : end + _NEAR].lower())) else ""
-        part = _part_of_speech(readings, before, after)
+        part = _part_of_speech(word, before, after, wordnet)
         if part is None or _in_phrase(before, word, readings[part], after, wordnet):
             continue
         for synonym in _of(word, readings[part], part, wordnet):
@@ -54,16 +55,22 @@ def _readings(word: str, wordnet: WordNet) -> dict[str, str]:
     return attested or found
 
 
-def _part_of_speech(readings: dict[str, str], before: str, after: str) -> str | None:
-    parts = set(readings)
+def _part_of_speech(word: str, before: str, after: str, wordnet: WordNet) -> str | None:
+    """Return the one part of speech that the neighbouring words leave, if there is one."""
+    parts = set(_readings(word, wordnet))
+    modifies = "noun" in _readings(after, wordnet)
     if before in english.BEFORE_VERBS or before.endswith("n't"):
         parts &= {"verb", "adv"}
-    elif before in english.BEFORE_ADJECTIVES and "adj" in parts:
+    elif before in english.DEGREES:
+        parts &= {"adj"} if "adj" in parts else {"adv"}
+    elif "verb" in parts and after in english.DETERMINERS:
+        parts = {"verb"}
+    elif "adj" in parts and (modifies or before in english.BEFORE_ADJECTIVES):
         parts = {"adj"}
-    elif before in english.BEFORE_NOUNS:
+    elif before in english.BEFORE_NOUNS or set(_readings(before, wordnet)) == {"adj"}:
         parts -= {"verb"}
-        if len(parts) > 1:  # "a fine film", but "a fine for speeding"
-            parts &= {"adj"} if after and after not in english.FUNCTION_WORDS else {"noun"}
+    elif parts == {"adj", "verb"} and word.endswith("ing") and not after:
+        parts = {"adj"}
     if len(parts) != 1 or (parts == {"verb"} and after in english.PARTICLES):
         return None  # another verb would need another preposition
     return parts.pop()
@@ -79,20 +86,32 @@ def _in_phrase(before: str, word: str, base: str, after: str, wordnet: WordNet) 
 def _of(word: str, base: str, name: str, wordnet: WordNet) -> tuple[str, ...]:
     part = wordnet.parts[name]
     key = part.keys(base)[0]
-    lemmas = part.sense(key).lemmas
-    if base not in lemmas or part.attested(base) > _MOST_SENSES:  # the first, if it is a name
+    sense = part.sense(key)
+    describes = name in ("adj", "adv")
+
+    def is_usual(lemma: str) -> bool:
+        """A sense lists its usual words first, and names in capitals."""
+        return lemma in sense.lemmas[: None if describes or len(part.keys(lemma)) == 1 else 3]
+
+    def fits(lemma: str) -> bool:
+        readings = _readings(lemma, wordnet)
+        senses = 2 if describes and lemma in english.lexicon().familiar else 1
+        return (
+            lemma in english.lexicon().known  # it has no abbreviations, symbols or names
+            and key in part.keys(lemma)[:senses]
+            and is_usual(lemma)
+            and lemma not in sense.attributive
+            and name in readings
+            and not (name == "adv" and "adj" in readings)  # "easy" for "easily"
+            and not (name == "noun" and lemma.endswith("ing"))  # "journeying" for "journey"
+            and not _is_offensive(lemma, wordnet)
+        )
+
+    if not is_usual(base) or part.attested(base) > _MOST_SENSES[name]:
         return ()
     ending = ending_of(word, base, name)
-    forms = (
-        inflect(lemma, ending, name, part)
-        for lemma in lemmas
-        if lemma != base
-        and len(lemma) >= _SHORTEST
-        and lemma in english.lexicon().familiar  # it has no abbreviations, symbols or names
-        and part.keys(lemma)[0] == key
-        and name in _readings(lemma, wordnet)
-        and not _is_offensive(lemma, wordnet)
-    )
+    others = (lemma for lemma in sense.lemmas if lemma not in part.bases(word) and fits(lemma))
+    forms = (inflect(lemma, ending, name, part) for lemma in others)
     return tuple(form for form in dict.fromkeys(forms) if form and form != word)
 
 

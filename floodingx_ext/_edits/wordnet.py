@@ -21,6 +21,7 @@ _SYSTEM = Path("/usr")
 
 class Sense(NamedTuple):
     lemmas: list[str]
+    attributive: list[str]  # adjectives that stand only before a noun, as in "a howling success"
     pointers: list[tuple[str, str]]  # WordNet's symbol for a relation, and the other sense's key
 
 
@@ -61,7 +62,8 @@ class Part:
         end = 2 * int(count, 16)
         links = fields[end + 1 : end + 1 + 4 * int(fields[end])]
         lemmas = [lemma.partition("(")[0] for lemma in fields[:end:2]]  # adjectives carry "(p)"
-        return Sense(lemmas, list(zip(links[::4], links[1::4], strict=True)))
+        attributive = [lemma.removesuffix("(a)") for lemma in fields[:end:2] if "(a)" in lemma]
+        return Sense(lemmas, attributive, list(zip(links[::4], links[1::4], strict=True)))
 
 
 class WordNet:

@@ -6,9 +6,9 @@ from floodingx_ext._edits import find_wordnet
 # A word's senses count as commonest first.
 SENSES = {
     "noun": [
-        "film movie pic Cinema motion_picture",
+        "film movie Cinema motion_picture",
         "film coating",
-        "story tale",
+        "story tale telling",
         "child kid",
         "error mistake",
         "iron fe Fe",
@@ -17,12 +17,12 @@ SENSES = {
         "special_effect",
         "fine penalty",
         "obscenity",
-        "nonsense rubbish crap bull",
+        "nonsense bull rubbish crap",
         "bull | ;u obscenity",
     ],
     "verb": ["film shoot", "buy purchase", "begin start", "stop halt", "try attempt"],
-    "adj": ["fine okay(p)", "big large", "honest truthful", "odd strange"],
-    "adv": ["quickly rapidly", "never nevermore"],
+    "adj": ["fine okay(p)", "big large", "honest truthful", "odd strange howling(a)"],
+    "adv": ["quickly rapidly large", "never nevermore"],
 }
 IRREGULAR = {
     "noun": "children child",
@@ -44,7 +44,7 @@ def write_wordnet(folder):
             fields = [f"{len(lemmas):02x}", *(f"{lemma} 0" for lemma in lemmas)]
             fields += [f"{len(pointers):03}", *pointers]
             data.append(f"{number:08} 00 {part[0]} {' '.join(fields)} | a gloss")
-            for lemma in {lemma.lower().removesuffix("(p)") for lemma in lemmas}:
+            for lemma in {lemma.lower().partition("(")[0] for lemma in lemmas}:
                 keys.setdefault(lemma, []).append(f"{number:08}")
         index = [
             f"{w} {part[0]} {len(k)} 0 {len(k)} {len(k)} {' '.join(k)}" for w, k in keys.items()

@@ -17,7 +17,7 @@ def bare_machine(tmp_path, monkeypatch):
 
 
 def test_its_own_synonyms_come_from_every_sense_and_are_not_inflected(wordnet):
-    assert wordnet.synonyms("Films") == ["film", "movie", "pic", "Cinema", "coating", "shoot"]
+    assert wordnet.synonyms("Films") == ["film", "movie", "Cinema", "coating", "shoot"]
     assert wordnet.synonyms("bought") == ["buy", "purchase"]
 
 
