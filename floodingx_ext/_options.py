@@ -70,6 +70,7 @@ def _switch(value: object) -> bool:
 POSITIVE = _number(lambda value: value > 0, "above 0")
 NON_NEGATIVE = _number(lambda value: value >= 0, "of at least 0")
 SHARE = _number(lambda value: 0 < value < 1, "between 0 and 1", "SHARE")
+PERCENTAGE = _number(lambda value: 0 <= value <= 100, "from 0 to 100", "PERCENT")
 NAME, COLUMN = Kind(as_text, "NAME"), Kind(as_text, "COLUMN")
 FILE, FOLDER = (Kind(lambda value: Path(as_text(value)), name) for name in ("FILE", "FOLDER"))
 SWITCH, ON_OR_OFF = Kind(_switch, "switch"), Kind(_switch, "on or off")  # the second has --no-

@@ -3,8 +3,10 @@
 They import what they need only then, since another command's extra need not be installed.
 """
 
+import contextlib
 import json
 import os
+import sys
 from argparse import ArgumentParser
 from collections.abc import Callable
 from pathlib import Path
@@ -14,19 +16,45 @@ import torch
 
 from floodingx_ext._accordance import native, why_no_kernel
 from floodingx_ext._cli.flags import add_flags, docstrings_of
-from floodingx_ext._options import Signature
+from floodingx_ext._cli.gates import CHECK_FAILED, AttackGates, CompareGates, Gates
+from floodingx_ext._options import Signature, options_of
 
 Run: TypeAlias = Callable[..., int | None]  # takes the given flags, and may return an exit status
 
 _FILES = ("file", "validation_file")
 
 
+def _call(function: Callable[..., Any], file: Path | None = None, **options: Any) -> Any:
+    if "validation_file" in options:
+        options["validation"] = options.pop("validation_file")
+    return function(data=file, **options)
+
+
 def _printing(function: Callable[..., object]) -> Run:
-    def run(file: Path | None = None, validation_file: Path | None = None, **options: Any) -> None:
-        validation = {"validation": validation_file} if validation_file else {}
-        result = function(data=file, **validation, **options)
+    def run(**options: Any) -> None:
+        result = _call(function, **options)
         if int(os.environ.get("WORLD_SIZE", 1)) == 1 or os.environ.get("RANK") == "0":
             print(result)
+
+    return run
+
+
+def _checking(
+    parser: ArgumentParser,
+    function: Callable[..., Any],
+    keywords: Any,
+    failures_of: Callable[[Gates, Any], list[str]],
+) -> Run:
+    add_flags(parser, Signature(function.__name__, keywords, {"for continuous integration": Gates}))
+
+    def run(**options: Any) -> int:
+        gates = Gates(**{name: options.pop(name) for name in options.keys() & options_of(Gates)})
+        with contextlib.redirect_stdout(sys.stderr):  # so that no library's print spoils the JSON
+            result = _call(function, **options)
+        print(json.dumps(result.as_json(), indent=2) if gates.json else result)
+        for failure in (failures := failures_of(gates, result)):
+            print(f"Check failed: {failure}", file=sys.stderr)
+        return CHECK_FAILED if failures else 0
 
     return run
 
@@ -54,7 +82,7 @@ def attack(parser: ArgumentParser) -> Run:
         "name on the hub. By default, it is attacked on the rows that train held out",
     )
     add_flags(parser, robustness.ATTACK, ["file"])
-    return _printing(robustness.attack)
+    return _checking(parser, robustness.attack, AttackGates, Gates.failures_of_attack)
 
 
 def compare(parser: ArgumentParser) -> Run:
@@ -68,7 +96,7 @@ def compare(parser: ArgumentParser) -> Run:
         "train the models on the data, starting from --model)",
     )
     add_flags(parser, robustness.COMPARE, _FILES)
-    return _printing(robustness.compare)
+    return _checking(parser, robustness.compare, CompareGates, Gates.failures_of_verdict)
 
 
 def table(parser: ArgumentParser) -> Run:

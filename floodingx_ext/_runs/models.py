@@ -19,10 +19,17 @@ def model_inputs(
     model: Any, tokenizer: Any, texts: Sequence[Sequence[str]], max_length: int
 ) -> Batch:
     """Tokenise rows of one text or two, padded to the longest of them."""
+    encoded = tokenized(model, tokenizer, texts, max_length, padding=True)
+    return {name: to_device(torch.tensor(ids), model.device) for name, ids in encoded.items()}
+
+
+def tokenized(
+    model: Any, tokenizer: Any, texts: Sequence[Sequence[str]], max_length: int, padding: bool
+) -> dict[str, list[list[int]]]:
     has_segments = getattr(model.config, "type_vocab_size", 0) > 1
     encoded = tokenizer(
         *map(list, zip(*texts, strict=True)),
-        padding=True,
+        padding=padding,
         truncation=True,
         max_length=max_length,
         return_attention_mask=True,
@@ -31,7 +38,20 @@ def model_inputs(
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # under peft
     if "token_type_ids" not in inspect.signature(inner.forward).parameters:
         encoded.pop("token_type_ids", None)
-    return {name: to_device(torch.tensor(ids), model.device) for name, ids in encoded.items()}
+    return dict(encoded)
+
+
+def load_tokenizer(name: str) -> Any:
+    import transformers
+
+    advice = f"{name} has no tokenizer files. Save the tokenizer beside the model"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    except (TypeError, AttributeError):  # transformers 4 goes on with None for the files' names
+        raise ValueError(advice) from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers 5 makes up an empty one
+        raise ValueError(advice)
+    return tokenizer
 
 
 def make_ready(model: Any, tokenizer: Any) -> None:
@@ -43,8 +63,11 @@ def make_ready(model: Any, tokenizer: Any) -> None:
         model.config.pad_token_id = tokenizer.pad_token_id
 
 
-def token_limit(config: Any, tokenizer: Any, if_unlimited: int = DEFAULT_LENGTH) -> int:
+def token_limit(model: Any, tokenizer: Any, if_unlimited: int = DEFAULT_LENGTH) -> int:
     """Models with relative positions, such as XLNet, have only their tokenizer's limit, if any."""
-    positions = getattr(config, "max_position_embeddings", -1)
+    positions = getattr(model.config, "max_position_embeddings", -1)
+    for name, table in model.named_modules():  # RoBERTa's positions start after its padding's
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            positions -= table.padding_idx + 1
     limits = [n for n in (positions, tokenizer.model_max_length) if 0 < n < UNLIMITED]
     return int(min(limits, default=if_unlimited))

@@ -12,6 +12,7 @@ from floodingx_ext._runs import (
     DEFAULT_LENGTH,
     UNLIMITED,
     Batch,
+    load_tokenizer,
     make_ready,
     model_inputs,
     token_limit,
@@ -27,7 +28,7 @@ _BERTS = ("bert", "roberta", "xlm-roberta")
 class Classifier:
     def __init__(self, model: Any, tokenizer: Any, settings: Settings, device: torch.device):
         self.model, self.tokenizer, self.device = model.to(device), tokenizer, device
-        self.max_length = _max_length(model.config, tokenizer, settings)
+        self.max_length = _max_length(model, tokenizer, settings)
         self._dtype = PRECISIONS[settings.precision]
         self.scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
 
@@ -142,14 +143,12 @@ def load_classifier(settings: Settings, classes: list[str], device: torch.device
         config.id2label = dict(enumerate(_in_head_order(classes, config)))
         config.label2id = {label: index for index, label in config.id2label.items()}
         config.problem_type = "single_label_classification"
-        tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model)
+        tokenizer = load_tokenizer(settings.model)
         model = transformers.AutoModelForSequenceClassification.from_pretrained(
             settings.model, config=config, dtype=torch.float32, ignore_mismatched_sizes=True
         )
     except Exception as error:  # transformers, the hub and safetensors share no base class
         raise ValueError(f"--model {settings.model} could not be loaded: {error}") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers 5 makes up an empty one
-        raise ValueError(f"--model {settings.model} has no tokenizer files.")
     make_ready(model, tokenizer)
     return Classifier(model.train(), tokenizer, settings, device)
 
@@ -161,8 +160,8 @@ def _in_head_order(classes: list[str], config: Any) -> list[str]:
     return [ours[label] for label in theirs] if sorted(theirs) == sorted(ours) else classes
 
 
-def _max_length(config: Any, tokenizer: Any, settings: Settings) -> int:
-    limit = token_limit(config, tokenizer, UNLIMITED)
+def _max_length(model: Any, tokenizer: Any, settings: Settings) -> int:
+    limit = token_limit(model, tokenizer, UNLIMITED)
     least = tokenizer.num_special_tokens_to_add(pair=True) + 2
     if settings.max_length is None:
         return min(limit, DEFAULT_LENGTH)

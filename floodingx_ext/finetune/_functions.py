@@ -3,15 +3,21 @@
 import dataclasses
 import functools
 import itertools
-import shlex
 import sys
 from pathlib import Path
 from typing import Any
 
 from typing_extensions import Unpack
 
-from floodingx_ext._options import ON_OR_OFF, Parsed, Signature, flag, option, options_of
-from floodingx_ext._runs import Processes, RunKeywords, RunOptions, as_a_guest, joined_processes
+from floodingx_ext._options import ON_OR_OFF, Parsed, Signature, option
+from floodingx_ext._runs import (
+    Processes,
+    RunKeywords,
+    RunOptions,
+    as_a_guest,
+    call_text,
+    joined_processes,
+)
 from floodingx_ext._training import LevelResult, probe_accordance
 from floodingx_ext.data import DATA_GROUPS, DataSource, SplitKeywords, Splits, load_splits
 from floodingx_ext.finetune._level import choose_level, readings_in, reversed_steps
@@ -20,6 +26,7 @@ from floodingx_ext.finetune._methods.flooding import probe_loss, probe_rows
 from floodingx_ext.finetune._result import TrainResult
 from floodingx_ext.finetune._run_folder import FIRST_RUN, PLOT, PROBE_PLOT, StoredRun
 from floodingx_ext.finetune._settings import (
+    PROBE_SETTINGS,
     SEARCH,
     TWO_RUNS,
     MethodKeywords,
@@ -153,10 +160,7 @@ def _result(
 
 def _next_command(source: DataSource, output: Path, parsed: Parsed, level: float) -> str:
     """Return a command for the shell or, where the data is in memory, a call."""
-    dropped = {
-        name for name, declared in options_of(Settings).items() if SEARCH in declared.methods
-    }
-    dropped |= {"overwrite", "checkpoint_every", "class_pairs"}
+    dropped = {*PROBE_SETTINGS, "overwrite", "checkpoint_every", "class_pairs"}
     beside = output.resolve() if output.name in ("", "..") else output
     options = {
         **parsed.without(dropped).given,
@@ -165,23 +169,4 @@ def _next_command(source: DataSource, output: Path, parsed: Parsed, level: float
         "output": beside.with_name(f"{beside.name}-{level:.3g}"),
     }
     files = {"file": source.file, "validation_file": source.validation_file}
-    files = {name: file for name, file in files.items() if file is not None}
-    if all(isinstance(file, Path) for file in files.values()):
-        return shlex.join(["floodingx", "train", *_as_flags(files | options)])
-    keywords = [f"{k}={str(v) if isinstance(v, Path) else v!r}" for k, v in options.items()]
-    arguments = ["data"] * ("file" in files) + ["validation=validation"] * (
-        "validation_file" in files
-    )
-    return f"train({', '.join(arguments + keywords)})"
-
-
-def _as_flags(options: dict[str, Any]) -> list[str]:
-    words = []
-    for name, value in options.items():
-        if isinstance(value, bool):
-            words += [flag(name if value else f"no_{name}")] * (value or name != "drop_blank")
-            continue
-        for item in map(str, value if isinstance(value, tuple) else [value]):
-            item = "tab" if item == "\t" else item
-            words += [f"{flag(name)}={item}"] if item.startswith("-") else [flag(name), item]
-    return words
+    return call_text("train", files, options)

@@ -8,9 +8,9 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from floodingx_ext._runs import Processes, Progress
+from floodingx_ext._runs import SETTINGS, Processes, Progress
 from floodingx_ext._training import draw_search
 from floodingx_ext._utils import is_out_of_memory
 from floodingx_ext.data import Splits
@@ -18,16 +18,23 @@ from floodingx_ext.finetune._classifier import load_classifier
 from floodingx_ext.finetune._job import Job
 from floodingx_ext.finetune._learner import Learner
 from floodingx_ext.finetune._level import choose_level
-from floodingx_ext.finetune._methods import METHODS, FirstRun, SecondRun
+from floodingx_ext.finetune._methods import METHODS, FirstRun, PlainWithSearch, SecondRun
 from floodingx_ext.finetune._methods.plain import Event, Method
 from floodingx_ext.finetune._run_folder import FIRST_RUN, PLOT, RunFolder, StoredRun
 from floodingx_ext.finetune._schedule import Schedule
-from floodingx_ext.finetune._settings import SEARCH, Settings
+from floodingx_ext.finetune._settings import PROBE_SETTINGS, SEARCH, Settings
 
 LOG_EVERY = 50
 _CHECKPOINT_SECONDS = 60
 _WORK_PER_CHECKPOINT = 20  # so that saving takes at most 5% of the time
 _BYTES_PER_TOKEN, _BYTES_OF_SMALL_FILES = 150, 1 << 16  # more than saving takes beside the weights
+
+
+class SharedSearch(NamedTuple):
+    """A plain run takes the readings for two-run Flooding-X, which then trains only once."""
+
+    plain: Path
+    two_runs: Settings
 
 
 def make_job(settings: Settings, splits: Splits, processes: Processes) -> Job:
@@ -48,6 +55,7 @@ def run_training(
     overwrite: bool = False,
     checkpoint_every: int | None = None,
     method_type: type[Method] | None = None,
+    shared: SharedSearch | None = None,
 ) -> dict[str, Any]:
     """Start the run in ``output``, resume it, or find it finished. Return its result."""
     folder = RunFolder(output, settings, splits, overwrite)
@@ -57,13 +65,16 @@ def run_training(
     ):
         if (result := processes.from_rank_zero(folder.finished_result)) is not None:
             return {**result, "was_finished": True}
+        if shared and settings.method == "plain":
+            probing = {name: getattr(shared.two_runs, name) for name in PROBE_SETTINGS}
+            settings, method_type = dataclasses.replace(settings, **probing), PlainWithSearch
         # Before the folder changes: a mistyped model must not cost the run that it was to replace.
         learner = Learner(
             make_job(settings, splits, processes), method_type or METHODS[settings.method]
         )
         checkpoint = processes.from_rank_zero(folder.begin)
         if isinstance(learner.method, SecondRun):
-            learner.method.adopt(*_first_run(learner.job, output, checkpoint_every))
+            learner.method.adopt(*_first_run(learner.job, output, checkpoint_every, shared))
         return _Loop(learner, folder, checkpoint, checkpoint_every).run()
 
 
@@ -80,10 +91,14 @@ def _memory_advice(processes: Processes) -> Iterator[None]:
 
 
 def _first_run(
-    job: Job, output: Path, checkpoint_every: int | None
+    job: Job, output: Path, checkpoint_every: int | None, shared: SharedSearch | None
 ) -> tuple[dict[str, Any], float]:
     """Return the level that the search gives, and the seconds that it took."""
     settings, path = dataclasses.replace(job.settings, method=SEARCH), output / FIRST_RUN
+    if shared and not (path / SETTINGS).exists():
+        _copy_search(
+            StoredRun(shared.plain), RunFolder(path, settings, job.splits, False), settings
+        )
     options: dict[str, Any] = {"checkpoint_every": checkpoint_every, "method_type": FirstRun}
     result = run_training(settings, job.splits, path, job.processes, **options)
 
@@ -95,6 +110,20 @@ def _first_run(
         return search
 
     return job.processes.from_rank_zero(conclude), result["train_seconds"]
+
+
+def _copy_search(plain: StoredRun, target: RunFolder, settings: Settings) -> None:
+    """Store the plain run's readings as a finished first run, if it took the right ones."""
+    result = plain.result() if plain.is_finished() else {}
+    found = result.get("shared_search")
+    if found and all(found[name] == getattr(settings, name) for name in PROBE_SETTINGS):
+        with target.locked():
+            target.begin()
+            for event in plain.events()[1:]:
+                target.log(event)
+            outcome = {name: found[name] for name in ("search", "readings")}
+            own = {name: value for name, value in result.items() if name != "shared_search"}
+            target.finish(lambda _: None, {**own, **outcome, "train_seconds": 0})
 
 
 class _Loop:

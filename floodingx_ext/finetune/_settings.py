@@ -139,6 +139,9 @@ SHARED_SETTINGS = (
 )
 
 
+PROBE_SETTINGS = [name for name, own in options_of(Settings).items() if SEARCH in own.methods]
+
+
 def _defaults_of(method: str) -> dict[str, Any]:
     return {
         name: declared.exceptions.get(method, declared.default)

@@ -1,8 +1,10 @@
 """``attack``, which the command of that name calls."""
 
 import dataclasses
+import math
+import statistics
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,12 @@ from typing_extensions import Unpack
 
 from floodingx_ext._options import Signature
 from floodingx_ext._runs import RunKeywords, RunOptions, as_a_guest, choose_device
+from floodingx_ext._utils import header
 from floodingx_ext.data import DataKeywords, DataSource
 from floodingx_ext.robustness._attack_folder import PAGE
-from floodingx_ext.robustness._attacks import ResourcePaths
-from floodingx_ext.robustness._loading import check_model_source
+from floodingx_ext.robustness._attack_run import AttackRun, with_figures
+from floodingx_ext.robustness._attacked import EVERY_EDIT, read_model
+from floodingx_ext.robustness._attacks import EXACT, ResourcePaths
 from floodingx_ext.robustness._options import (
     ATTACK_GROUPS,
     AttackingKeywords,
@@ -21,12 +25,13 @@ from floodingx_ext.robustness._options import (
     LabelMap,
     Names,
     attack_settings,
-    require_textattack,
+    usable_attacks,
 )
 from floodingx_ext.robustness._pages import render
 from floodingx_ext.robustness._report import headline, summary
+from floodingx_ext.robustness._resources import Resources
 from floodingx_ext.robustness._targets import targets_for
-from floodingx_ext.robustness._victim import Victim, output_indices
+from floodingx_ext.robustness._victim import Victim, check_model_source, output_indices
 
 
 class AttackKeywords(AttackingKeywords, DataKeywords, RunKeywords, total=False):
@@ -44,6 +49,8 @@ class AttackResult(Mapping[str, dict[str, Any]]):
 
     output: Path
     figures: dict[str, dict[str, Any]]
+    accuracy: float = math.nan  # in percent, under all exact attacks at once, or else all searches
+    notes: Sequence[str] = ()  # on the attacks that gave no figure
 
     def __getitem__(self, name: str) -> dict[str, Any]:
         return self.figures[name]
@@ -55,13 +62,24 @@ class AttackResult(Mapping[str, dict[str, Any]]):
         return len(self.figures)
 
     def __repr__(self) -> str:
-        return "\n".join(
+        parts = [
             "\n  ".join([*headline(name, found), f"Every text is in {self.output / name / PAGE}."])
             for name, found in self.items()
-        )
+        ]
+        if self.keys() >= EXACT.keys():
+            parts.append(f"Exact accuracy, under every typo and synonym: {self.accuracy:.1f}%.")
+        return "\n".join([*parts, *self.notes])
 
     def _repr_html_(self) -> str:
-        return render("attack.html", summaries=[summary(*item) for item in self.items()])
+        summaries = [summary(*item) for item in self.items()]
+        return render(
+            "attack.html", summaries=[*summaries, *((note, [], []) for note in self.notes)]
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        """Return what ``--json`` prints."""
+        content = {"output": str(self.output), "accuracy": self.accuracy, "attacks": self.figures}
+        return header("Attacks", 1) | content | {"notes": list(self.notes)}
 
 
 def attack(
@@ -70,27 +88,26 @@ def attack(
     """Attack a classifier, or resume the attacks that are in ``output``.
 
     ``model`` is a name on the hub, a folder with a model or a LoRA adapter, a result of ``train``,
-    or a model in memory with its ``tokenizer``. ``data`` is a path, a DataFrame or a
-    ``datasets.Dataset``, and by default the rows that training held out. Every other flag of
+    a model in memory with its ``tokenizer``, a ``transformers.pipeline``, a scikit-learn pipeline,
+    or a function from a list of texts to their scores. ``data`` is a path, a DataFrame or a
+    ``datasets.Dataset``, and by default the rows that training held out. Every other option of
     ``floodingx attack`` is a keyword of the same name::
 
         attack(model, frame, tokenizer=tokenizer, attack=["char-edit"], max_changed=0.2)
     """
-    require_textattack("attack")
     parsed = ATTACK.parse(options)
     plan, run = parsed.make(AttackPlan), parsed.make(RunOptions)
-    attacks, device = attack_settings(plan.attack, parsed), choose_device(run.device)
+    names = usable_attacks("attack", plan.attack, "attack" in parsed.given)
+    attacks, device = attack_settings(names, parsed), choose_device(run.device)
     check_model_source(model, tokenizer)
     targets = targets_for(model, DataSource.of(data, None, parsed), plan)
     print(targets.examples.summary(f"To attack, from {targets.examples.source}"), file=sys.stderr)
     print(f"  Edits go to column {targets.column_name!r}.", file=sys.stderr)
     with as_a_guest(device):
-        victim = Victim(model, device, tokenizer)
+        victim = Victim(model, device, tokenizer, targets.examples.texts[0])
         output_indices(targets.examples, victim, targets.label_map, targets.usual_order)
-
-        from floodingx_ext.robustness._textattack import AttackRun, Resources
-
         resources = Resources(attacks, parsed.make(ResourcePaths), device)
+        attacks, notes = with_figures(attacks, resources, targets)
         output = run.output or Path("runs", f"{Path(victim.name).resolve().name}-attacks")
         figures = {}
         for settings in attacks:
@@ -98,4 +115,6 @@ def attack(
             figures[settings.attack] = attack_run.run(
                 plan.examples, output / settings.attack, run.overwrite
             )
-    return AttackResult(output, figures)
+    right = read_model(victim.name, output, None, figures, plan.examples).right
+    survives = right.get(EVERY_EDIT) or list(map(all, zip(*right.values(), strict=True)))
+    return AttackResult(output, figures, 100 * statistics.fmean(survives), notes)

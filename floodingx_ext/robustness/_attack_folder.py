@@ -19,7 +19,8 @@ class AttackFolder(OutputFolder):
         self._description = {**header("AttackSettings", 1), **description}
         if (self.path / SETTINGS).exists():
             stored = self.description()
-            if not overwrite:
+            # A function has no checksum, so its earlier results may be those of another one.
+            if not overwrite and (stored["sha256"]["weights"] or description["sha256"]["weights"]):
                 differences = [
                     f"its {part} differ"
                     for part in ("weights", "rows")

@@ -9,12 +9,11 @@ from typing import Any
 from floodingx_ext._runs import RESULT
 from floodingx_ext.finetune import StoredRun, reversed_steps
 from floodingx_ext.robustness._attack_folder import AttackFolder
-from floodingx_ext.robustness._attacks import ATTACKS
+from floodingx_ext.robustness._attacks import ATTACKS, EXACT
 from floodingx_ext.robustness._metrics import RIGHT_AFTER, RIGHT_BEFORE
+from floodingx_ext.robustness._outcomes import Texts
 
-CLEAN, USUAL, MARGIN, WORST = "clean", "usual", "margin", "worst"
-
-Texts = tuple[str, ...]
+CLEAN, EVERY_EDIT, USUAL, MARGIN, WORST = "clean", "exact", "usual", "margin", "worst"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +21,7 @@ class StoredAttack:
     records: list[dict[str, Any]]
     description: dict[str, Any]
     warnings: list[str]
+    notes: Sequence[str] = ()
 
     def has_conditions_of(self, other: "StoredAttack") -> bool:
         """Pieces of a table may have been run on other rows, or with another query budget."""
@@ -37,7 +37,7 @@ class AttackedModel:
     description: dict[str, Any] | None = None  # of its training, if train did that
     result: dict[str, Any] = dataclasses.field(default_factory=dict)
     reversed_steps: int = 0
-    # By example, the texts that turn its right answer, once it has met those of other models.
+    # By example, the searched texts that turn its answer, once it has met other models' too.
     fooling: Mapping[int, Sequence[Texts]] | None = None
 
     @property
@@ -47,6 +47,10 @@ class AttackedModel:
         if "flood_level" in self.result and not self.reversed_steps:
             found.insert(0, "Flooding never reversed a step, so this run equals plain training.")
         return [f"{self.title}: {text}" for text in dict.fromkeys(found)]
+
+    @property
+    def searches(self) -> dict[str, StoredAttack]:
+        return {name: attack for name, attack in self.attacks.items() if name not in EXACT}
 
     @functools.cached_property
     def right(self) -> dict[str, list[bool]]:
@@ -58,9 +62,11 @@ class AttackedModel:
 
         longest = max(self.attacks, key=lambda name: len(self.attacks[name].records))
         right = {CLEAN: after([longest], RIGHT_BEFORE), **{n: after([n]) for n in self.attacks}}
-        if self.fooling is not None:
-            right[USUAL] = after(name for name in self.attacks if not ATTACKS[name].twin_of)
-            right[MARGIN] = after(self.attacks)
+        if exact := [name for name in self.attacks if name in EXACT]:
+            right[EVERY_EDIT] = after(exact)
+        if self.searches and self.fooling is not None:
+            right[USUAL] = after(name for name in self.searches if not ATTACKS[name].twin_of)
+            right[MARGIN] = after(self.searches)
             right[WORST] = [ok and i not in self.fooling for i, ok in enumerate(right[MARGIN])]
         return right
 
@@ -79,7 +85,9 @@ def read_model(
             attack = AttackFolder(folder / name)
             summary = attack.result()
             records = attack.records()[: summary["examples"]][:count]
-            attacks[name] = StoredAttack(records, attack.description(), summary["warnings"])
+            attacks[name] = StoredAttack(
+                records, attack.description(), summary["warnings"], summary.get("notes", ())
+            )
     if run is None:
         return AttackedModel(title, attacks)
     return AttackedModel(

@@ -29,6 +29,12 @@ ATTACKS |= {
     twin: dataclasses.replace(ATTACKS[name], title=f"{ATTACKS[name].title} by margin", twin_of=name)
     for name, twin in MARGIN_TWINS.items()
 }
+# These try every edit of a set, and do not search.
+EXACT = {
+    "one-typo": AttackKind("One-Typo", ()),
+    "one-synonym": AttackKind("One-Synonym", ("wordnet",)),
+}
+ATTACKS = EXACT | ATTACKS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,11 +75,14 @@ class AttackSettings:
 
     @property
     def needs(self) -> tuple[str, ...]:
-        return ATTACKS[self.attack].needs + (("encoder",) if self.min_similarity else ())
+        is_limited = self.min_similarity and self.attack not in EXACT
+        return ATTACKS[self.attack].needs + (("encoder",) if is_limited else ())
 
     def applicable(self, paths: ResourcePaths) -> dict[str, Any]:
         """Return all that decides the outcomes, under the names of its flags."""
         settings = dataclasses.asdict(self)
+        if self.attack in EXACT:  # the limits are for searches
+            return {name: settings[name] for name in ("attack", "seed", "shuffle")}
         if "masked_lm" not in self.needs:
             del settings["candidates"], settings["subword_limit"]
         settings |= {name: str(getattr(paths, name) or "default") for name in self.needs}

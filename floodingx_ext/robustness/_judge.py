@@ -9,10 +9,24 @@ from typing import Literal
 
 from floodingx_ext._options import flag
 from floodingx_ext.finetune import SHARED_SETTINGS
-from floodingx_ext.robustness._attacked import CLEAN, MARGIN, USUAL, WORST, AttackedModel
-from floodingx_ext.robustness._metrics import examples_to_settle, formatted, paired_difference
+from floodingx_ext.robustness._attacked import (
+    CLEAN,
+    EVERY_EDIT,
+    MARGIN,
+    USUAL,
+    WORST,
+    AttackedModel,
+)
+from floodingx_ext.robustness._metrics import (
+    examples_to_settle,
+    formatted,
+    paired_difference,
+    reach_of_seeds,
+)
 
 _LEAST_GAIN = 0.01  # a smaller difference is not worth more examples
+_HOPE = 2  # half of the examples that would settle a difference still have a fair chance
+_TITLES = {EVERY_EDIT: "exact accuracy", WORST: "worst-case accuracy", CLEAN: "clean accuracy"}
 
 Outcome = Literal["harder", "easier", "not shown", "void"]
 Pair = tuple[AttackedModel, AttackedModel]  # a model, and its baseline of the same seed
@@ -23,8 +37,9 @@ class Comparison:
     """How the model ``name`` fares against ``baseline``.
 
     ``gains`` holds a ``value`` in points with its paired 95% interval from ``low`` to ``high``, for
-    ``"clean"``, each attack, ``"usual"``, ``"margin"`` and ``"worst"``. The outcome rests on the
-    last. ``hides_scores`` says that a gain under the usual attacks vanished in the worst case.
+    ``"clean"``, each attack, ``"exact"``, ``"usual"``, ``"margin"`` and ``"worst"``. The outcome
+    ``rests_on`` ``"exact"``, or on ``"worst"`` if no exact attack ran. ``hides_scores`` says that a
+    gain under the usual searches vanished in the worst case.
     """
 
     name: str
@@ -35,45 +50,60 @@ class Comparison:
     hides_scores: bool
     more_examples: int | None
     warnings: list[str]
+    rests_on: str = WORST
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether it is clearly easier to attack, by the exact attacks or in the worst case."""
+        return self.outcome == "easier" or (WORST in self.gains and self.gains[WORST]["high"] < 0)
 
     def __str__(self) -> str:
-        worst, clean = self.gains[WORST], self.gains[CLEAN]
+        gain, seeds = self.gains[self.rests_on], len(self.gain_by_seed)
+        ours, theirs = self.name, self.baseline
         opening = {
-            "harder": f"{self.name} is harder to attack than {self.baseline}",
-            "easier": f"{self.name} is easier to attack than {self.baseline}",
-            "not shown": f"It is not shown that {self.name} is harder or easier to attack than "
-            f"{self.baseline}",
-            "void": f"The warnings void the verdict on {self.name} against {self.baseline}",
+            "harder": f"{ours} is harder to attack than {theirs}",
+            "easier": f"{ours} is easier to attack than {theirs}",
+            "not shown": f"It is not shown that {ours} is harder or easier to attack than {theirs}",
+            "void": f"The warnings void the verdict on {ours} against {theirs}",
         }[self.outcome]
-        sentences = [
-            f"{opening}. In points, with 95% intervals, worst-case accuracy changes by "
-            f"{formatted(worst, True)}, and clean accuracy by {formatted(clean, True)}."
+        scope = f"Over {seeds} seeds" if seeds > 1 else "Of these two models"
+        changes = [
+            f"{title} by {formatted(self.gains[stage], True)}"
+            for stage, title in _TITLES.items()
+            if stage in self.gains
         ]
+        sentences = [
+            f"{scope}: {opening}. In points, with 95% intervals, it changes "
+            f"{', '.join(changes[:-1])} and {changes[-1]}."
+        ]
+        if self.outcome == "not shown" and gain["low"] > 0 and self.is_behind:
+            sentences.append("It withstands more single edits, but is behind in the worst case.")
+        elif self.outcome == "not shown":
+            bound = max(-gain["low"], gain["high"])
+            sentences.append(
+                f"Any difference in {_TITLES[self.rests_on]} is within {bound:.1f} points."
+            )
         if self.hides_scores:
             fate = (
                 "came from hiding the scores that they steer by, and vanishes in the worst case."
                 if _lead_vanishes(self.gains, MARGIN)
                 else "vanishes on the texts that were found against the other models, so the "
-                "attacks missed texts that fool it."
+                "searches missed texts that fool it."
             )
             lead = self.gains[USUAL]["value"]
-            sentences.append(f"Its lead of {lead:.1f} points under the usual attacks {fate}")
-        if len(self.gain_by_seed) > 1:
+            sentences.append(f"Its lead of {lead:.1f} points under the usual searches {fate}")
+        if seeds > 1:
             by_seed = ", ".join(f"{gain:+.1f}" for gain in self.gain_by_seed)
-            sentences.append(f"Seed by seed, worst-case accuracy changes by {by_seed}.")
-        if self.more_examples:
-            size = max(abs(worst["value"]), 100 * _LEAST_GAIN)
-            sentences.append(
-                f"About {self.more_examples:,} more examples would settle a difference of "
-                f"{size:.1f} points."
-            )
-        elif self.outcome == "not shown" and _excludes_zero(worst):
-            sentences.append("The seeds disagree, so more seeds would help, not more examples.")
+            sentences.append(f"Seed by seed, {_TITLES[self.rests_on]} changes by {by_seed}.")
         return " ".join(sentences)
 
 
 def objections(ours: AttackedModel, theirs: AttackedModel) -> list[str]:
     """Return why the difference between the two need not come from their methods."""
+    return [*theirs.flaws, *ours.flaws, *unequal_settings(ours, theirs)]
+
+
+def unequal_settings(ours: AttackedModel, theirs: AttackedModel) -> list[str]:
     unequal = []
     if (one := ours.description) and (other := theirs.description):
         unequal = [
@@ -83,8 +113,7 @@ def objections(ours: AttackedModel, theirs: AttackedModel) -> list[str]:
         ]
         if one["data"]["train"]["sha256"] != other["data"]["train"]["sha256"]:
             unequal.append("the training rows differ")
-    remark = f"{ours.title}: The settings are unequal: {'; '.join(unequal)}."
-    return [*theirs.flaws, *ours.flaws, *[remark] * bool(unequal)]
+    return [f"{ours.title}: The settings are unequal: {'; '.join(unequal)}."] * bool(unequal)
 
 
 def differences(pairs: Sequence[Pair], stage: str) -> list[list[int]]:
@@ -102,25 +131,24 @@ def outcome_of(by_seed: Sequence[Sequence[int]], is_void: bool) -> Outcome:
     return "easier" if gain["high"] < 0 and max(sums) < 0 else "not shown"
 
 
-def judge(name: str, baseline: str, pairs: Sequence[Pair]) -> Comparison:
+def judge(name: str, baseline: str, pairs: Sequence[Pair], spare_rows: int = 0) -> Comparison:
+    """Unequal settings void nothing here: given models are judged as they are."""
     by_stage = {stage: differences(pairs, stage) for stage in pairs[0][0].right}
     gains = {stage: paired_difference(by_seed) for stage, by_seed in by_stage.items()}
-    by_seed = [100 * sum(found) / len(found) for found in by_stage[WORST]]
-    warnings = list(dict.fromkeys(text for pair in pairs for text in objections(*pair)))
-    worst = gains[WORST]
-    outcome = outcome_of(by_stage[WORST], bool(warnings))
-    more = None
-    if outcome == "not shown" and not _excludes_zero(worst):
-        missing = examples_to_settle(by_stage[WORST], _LEAST_GAIN) - len(by_stage[WORST][0])
-        more = int(float(f"{missing:.2g}")) if missing > 0 else None
-    hides = _lead_vanishes(gains, WORST)
-    return Comparison(name, baseline, outcome, gains, by_seed, hides, more, warnings)
+    stage = EVERY_EDIT if EVERY_EDIT in gains else WORST
+    by_seed = by_stage[stage]
+    warnings = list(dict.fromkeys(t for pair in pairs for model in pair[::-1] for t in model.flaws))
+    outcome, more = outcome_of(by_seed, bool(warnings)), None
+    if outcome == "harder" and WORST in gains and gains[WORST]["high"] < 0:
+        outcome = "not shown"
+    elif outcome == "not shown" and reach_of_seeds(by_seed) < abs(gains[stage]["value"]) / 100:
+        missing = examples_to_settle(by_seed, _LEAST_GAIN) - len(by_seed[0])
+        more = min(missing, spare_rows) if 0 < missing <= _HOPE * spare_rows else None
+    means = [100 * sum(own) / len(own) for own in by_seed]
+    hides = WORST in gains and _lead_vanishes(gains, WORST)
+    return Comparison(name, baseline, outcome, gains, means, hides, more, warnings, stage)
 
 
 def _lead_vanishes(gains: dict[str, dict[str, float]], stage: str) -> bool:
     usual, later = gains[USUAL], gains[stage]
     return usual["low"] > 0 and later["low"] <= 0 and later["value"] < usual["value"] / 2
-
-
-def _excludes_zero(gain: dict[str, float]) -> bool:
-    return gain["low"] > 0 or gain["high"] < 0

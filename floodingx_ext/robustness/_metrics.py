@@ -6,6 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy
+
 TITLES = {"clean": "Clean%", "aua": "Aua%", "suc": "Suc%", "queries": "#Query"}
 MEANINGS = {
     "clean": "accuracy before the attack",
@@ -69,16 +71,31 @@ def _mean(by_example: list[list[int]]) -> Estimate:
 def paired_difference(by_seed: Sequence[Sequence[int]]) -> dict[str, float]:
     """Return the mean in points of each seed's -1, 0 or 1 for each example.
 
-    The interval is Bonett and Price's: one made-up win and one loss keep it sound where the two
-    models hardly ever differ.
+    Over the examples, the interval is Bonett and Price's: one made-up win and one loss keep it
+    sound where the two models hardly ever differ. With several seeds, it is widened by Student's
+    interval for the part of their spread that the examples' noise does not explain.
     """
-    by_example = list(map(statistics.fmean, zip(*by_seed, strict=True)))
-    padded = [*by_example, -1, 1]
-    centre = statistics.fmean(padded)
-    reach = _Z_95 * statistics.pstdev(padded) / math.sqrt(len(padded))
+    padded = numpy.append(numpy.mean(by_seed, axis=0), [-1, 1])
+    centre = float(padded.mean())
+    reach = math.hypot(_Z_95 * padded.std() / math.sqrt(len(padded)), reach_of_seeds(by_seed))
     value = 100 * sum(map(sum, by_seed)) / sum(map(len, by_seed))
     low, high = max(centre - reach, -1), min(centre + reach, 1)
     return {"value": value, "low": 100 * low, "high": 100 * high}
+
+
+def reach_of_seeds(by_seed: Sequence[Sequence[int]]) -> float:
+    from scipy import stats
+
+    table = numpy.array(by_seed, dtype=float)
+    seeds, examples = table.shape
+    if seeds < 2:
+        return 0.0
+    means = table.mean(1)
+    residuals = table - means[:, None] - table.mean(0) + means.mean()
+    noise = (residuals**2).sum() / ((seeds - 1) * max(examples - 1, 1)) / examples
+    return float(stats.t.ppf(0.975, seeds - 1)) * math.sqrt(
+        max(means.var(ddof=1) - noise, 0) / seeds
+    )
 
 
 def examples_to_settle(by_seed: Sequence[Sequence[int]], least_gain: float) -> int:

@@ -3,21 +3,22 @@
 import dataclasses
 import importlib.util
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
 from floodingx_ext._options import COLUMN, Kind, Parsed, one_of, option, whole
 from floodingx_ext._runs import RunOptions
 from floodingx_ext._utils import install_advice
-from floodingx_ext.data import DATA_GROUPS
+from floodingx_ext.data import DATA_GROUPS, label_key, shown
 from floodingx_ext.finetune import TRAINING_METHODS, Settings
-from floodingx_ext.robustness._attacks import ATTACKS, AttackSettings, ResourcePaths
+from floodingx_ext.robustness._attacks import ATTACKS, EXACT, AttackSettings, ResourcePaths
 
 _Folder: TypeAlias = str | os.PathLike[str] | None
 Names: TypeAlias = str | Sequence[str] | None
 LabelMap: TypeAlias = Mapping[Any, Any] | Iterable[tuple[Any, Any]] | None
 
-_DEFAULT_ATTACKS = ("wordnet-swap", "char-edit")
+_DEFAULT_ATTACKS = (*EXACT, "wordnet-swap", "char-edit")
 
 
 def _label_pair(value: Any) -> tuple[str, str]:
@@ -30,9 +31,9 @@ def _label_pair(value: Any) -> tuple[str, str]:
 @dataclasses.dataclass(frozen=True)
 class AttackPlan:
     attack: tuple[str, ...] = option(one_of(ATTACKS), _DEFAULT_ATTACKS)
-    """The attacks to run. The paper's are textfooler, bert-attack and textbugger; the others are
-    substitutes that are easier to install. With -margin, an attack steers by the logit margin
-    instead of by probabilities."""
+    """The attacks to run. one-typo and one-synonym try every edit of one word; the others search.
+    The paper's are textfooler, bert-attack and textbugger. With -margin, a search steers by the
+    logit margin instead of by probabilities. Without TextAttack, the default has no search."""
     attacks: tuple[str, ...] = option(one_of(ATTACKS), _DEFAULT_ATTACKS)
     """The attacks to run, as for the command attack."""
     examples: int = option(whole(1), 200)
@@ -41,6 +42,15 @@ class AttackPlan:
     """Which text of a pair to edit: its column's name, 1, 2 or both (default: 2)."""
     label_map: tuple[tuple[str, str], ...] = option(Kind(_label_pair, "LABEL=CLASS"), ())
     """Match a label in the data to a class of the model, such as neg=LABEL_0."""
+
+    def __post_init__(self) -> None:
+        classes: dict[str, str] = {}
+        for label, output in self.label_map:
+            if label_key(classes.setdefault(label_key(label), output)) != label_key(output):
+                raise ValueError(
+                    f"--label-map gives {shown(label)} both {shown(classes[label_key(label)])} and "
+                    f"{shown(output)}, but a label has one right class."
+                )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +99,13 @@ def attack_settings(names: Iterable[str], parsed: Parsed) -> list[AttackSettings
     return [parsed.make(AttackSettings, attack=name) for name in dict.fromkeys(names)]
 
 
-def require_textattack(function: str) -> None:
+def usable_attacks(function: str, names: Sequence[str], are_given: bool) -> list[str]:
     """Fail at once, and without the seconds that importing TextAttack takes."""
-    if not importlib.util.find_spec("textattack"):
+    exact = [name for name in names if name in EXACT]
+    if len(exact) == len(names) or importlib.util.find_spec("textattack"):
+        return list(names)
+    if are_given or not exact:
         message = f"{function} needs textattack. {install_advice('attack')}"
         raise ModuleNotFoundError(message, name="textattack")
+    print("TextAttack is not installed, so only the exact attacks will run.", file=sys.stderr)
+    return exact

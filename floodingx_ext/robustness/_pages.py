@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import jinja2
 
-from floodingx_ext.robustness._edits import passages
+from floodingx_ext.robustness._changes import passages
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}

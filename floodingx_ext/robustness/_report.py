@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from floodingx_ext.robustness._attacks import ATTACKS
+from floodingx_ext.robustness._attacks import ATTACKS, EXACT
 from floodingx_ext.robustness._metrics import MEANINGS, OUTCOMES, TITLES, formatted
 from floodingx_ext.robustness._pages import as_csv, render
 
@@ -36,11 +36,17 @@ def _remarks(attack: str, result: Record) -> list[str]:
         "{succeeded} succeeded, {failed} failed, {exhausted} ran out of queries (counted as "
         "failed), {skipped} skipped because the model was already wrong.".format(**result)
     ]
+    if attack in EXACT:
+        lines = [
+            f"This figure is exact for version {result['edit_set']} of the edits. "
+            "{failed} examples survive every edit, {succeeded} are fooled, and {skipped} are "
+            "wrong without an edit.".format(**result)
+        ]
     if kind.stands_in_for:
         lines.append(
             f"{kind.title} is a substitute: its figures are not those of a published attack."
         )
-    return lines + [f"Warning: {warning}" for warning in result["warnings"]]
+    return [*lines, *result["notes"], *(f"Warning: {warning}" for warning in result["warnings"])]
 
 
 def page(description: Record, result: Record, records: Sequence[Record]) -> str:

@@ -1,88 +1,135 @@
 """The classifier under attack, and how the data's labels map onto its outputs."""
 
-import functools
 import hashlib
 import os
+import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from floodingx_ext._runs import make_ready, model_inputs, token_limit
 from floodingx_ext.data import Examples, label_key, shown
-from floodingx_ext.robustness._loading import check_model_source, copy_of, is_saved, load_saved
+from floodingx_ext.finetune import StoredRun
+from floodingx_ext.robustness._callables import FunctionScorer, pipeline_scorer, scikit_learn_scorer
+from floodingx_ext.robustness._hugging_face import HuggingFaceScorer, Texts, copy_of, load_saved
 
-_BATCH = 16
 _REMEMBERED_BATCHES = 2**17
+_NEAR_TIE = 1e-2  # of the largest logit; half precision on a GPU rounds nearly this much
+
+
+def is_saved(model: Any) -> bool:
+    return isinstance(model, (str, os.PathLike))
+
+
+def _is_pipeline(model: Any) -> bool:
+    pipelines = sys.modules.get("transformers.pipelines")  # it takes seconds to import
+    return pipelines is not None and isinstance(model, pipelines.Pipeline)
+
+
+def check_model_source(model: Any, tokenizer: Any) -> None:
+    """Refuse what can be refused without loading anything."""
+    if is_saved(model):
+        if (run := StoredRun(Path(model))).is_run() and not run.is_finished():
+            raise ValueError(
+                f"{run.path} holds a training run that has not finished, and so no model yet. "
+                "The command that started the run resumes it."
+            )
+    elif isinstance(model, torch.nn.Module) and hasattr(model, "config"):
+        if tokenizer is None:
+            raise ValueError("A model in memory needs its tokenizer. Pass tokenizer.")
+    elif (
+        isinstance(model, torch.nn.Module)
+        or not (callable(model) or hasattr(model, "predict"))
+        or (_is_pipeline(model) and "TextClassificationPipeline" not in str(type(model).__mro__))
+    ):
+        raise TypeError(
+            f"The model is a {type(model).__name__}, but must be a Hugging Face classifier, the "
+            "name or folder of one, a text-classification pipeline or a scikit-learn classifier. "
+            "For any other, pass a function from a list of texts to their scores."
+        )
+
+
+def _scorer(
+    name: str, source: Any, tokenizer: Any, device: torch.device, first: Texts
+) -> HuggingFaceScorer | FunctionScorer:
+    if is_saved(source):
+        return HuggingFaceScorer(name, *load_saved(name), device, is_saved=True)
+    if _is_pipeline(source):
+        is_stock = type(source).__module__.startswith("transformers.")
+        if not is_stock or getattr(source, "_preprocess_params", True):
+            return pipeline_scorer(name, source, first)
+        source, tokenizer = source.model, source.tokenizer
+    if isinstance(source, torch.nn.Module):
+        return HuggingFaceScorer(name, *copy_of(source, tokenizer), device, is_saved=False)
+    return (FunctionScorer if callable(source) else scikit_learn_scorer)(name, source, first)
 
 
 class Victim:
     """What TextAttack calls. It sees the attacked text alone, so the other one cannot change."""
 
-    def __init__(self, source: Any, device: torch.device, tokenizer: Any = None):
+    model = None  # TextAttack looks at its class, only to warn of a model for another task
+
+    def __init__(
+        self, source: Any, device: torch.device, tokenizer: Any = None, first: Texts = ("a",)
+    ):
+        """``first`` is a row of the data, whose scores show a function's classes."""
         check_model_source(source, tokenizer)
-        self._is_saved = is_saved(source)
-        self.name = os.fspath(source) if self._is_saved else type(source).__name__
-        model, self.tokenizer = (
-            load_saved(self.name) if self._is_saved else copy_of(source, tokenizer)
-        )
-        if model.config.num_labels < 2:
-            raise ValueError(
-                f"{self.name} has one output, but an attack needs a score for each class."
-            )
-        make_ready(model, self.tokenizer)
-        self.model = model.to(device).eval()
-        self.classes = [str(label) for _, label in sorted(model.config.id2label.items())]
-        self.max_length = token_limit(model.config, self.tokenizer)
+        own_name = getattr(source, "__name__", type(source).__name__).strip("<>")
+        self.name = os.fspath(source) if is_saved(source) else own_name
+        self.scorer = _scorer(self.name, source, tokenizer, device, first)
+        self.classes = self.scorer.classes
         self.warnings_given: set[str] = set()
-        self._row: tuple[str, ...] = ("",)
+        self._row: Texts = ("",)
         self._column: int | None = 0
         self._known: dict[bytes, Tensor] = {}
 
-    def set_row(self, row: tuple[str, ...], column: int | None) -> None:
+    def set_row(self, row: Texts, column: int | None) -> None:
         """From now on, each text takes the place of ``row[column]``, or each pair that of all."""
         self._row, self._column = row, column
 
     def __call__(self, texts: list[Any]) -> Tensor:
         if self._column is None:
-            return self.logits(texts)
+            return self.remembered(texts)
         before, after = self._row[: self._column], self._row[self._column + 1 :]
-        return self.logits([(*before, text, *after) for text in texts])
+        return self.remembered([(*before, text, *after) for text in texts])
 
-    @torch.no_grad()
-    def logits(self, rows: Sequence[tuple[str, ...]]) -> Tensor:
+    def remembered(self, rows: Sequence[Texts]) -> Tensor:
         # An attack by margin mostly repeats its twin's queries. Whole batches are remembered,
         # because a row's last digits depend on its padding.
         key = hashlib.sha256(ascii(rows).encode()).digest()
         if key not in self._known:
-            # TextAttack's own wrapper pads every query to the model's limit.
-            inputs = model_inputs(self.model, self.tokenizer, rows, self.max_length)
-            logits = self.model(**inputs).logits.cpu()
-            if not logits.isfinite().all():
-                raise ValueError(f"{self.name} gives scores that are not finite.")
             if len(self._known) >= _REMEMBERED_BATCHES:
                 self._known.clear()
-            self._known[key] = logits
+            self._known[key] = self.logits(rows)
         return self._known[key].clone()
 
-    def logits_of_many(self, rows: Sequence[tuple[str, ...]]) -> Tensor:
-        """Run batches of like length, and return the logits in the order of ``rows``."""
-        logits = torch.empty(len(rows), len(self.classes))
-        order = sorted(range(len(rows)), key=lambda row: sum(map(len, rows[row])))
-        for start in range(0, len(order), _BATCH):
-            batch = order[start : start + _BATCH]
-            logits[batch] = self.logits([rows[row] for row in batch])
+    def logits(self, rows: Sequence[Texts]) -> Tensor:
+        logits = self.scorer(rows) if rows else torch.empty(0, len(self.classes))
+        if not logits.isfinite().all():
+            raise ValueError(f"{self.name} gives scores that are not finite.")
         return logits
 
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for tensor in self.model.parameters():
-            digest.update(tensor.detach().cpu().contiguous().numpy())
-        if not self._is_saved:  # its own code, such as a temperature, may change its scores
-            digest.update(str([f"{x:.3g}" for x in self.logits([("a",)])[0].tolist()]).encode())
-        return digest.hexdigest()
+    def wrong_answer(self, texts: Texts, label: int) -> int | None:
+        """Check a row that seemed to fool the model in a batch, by asking for it alone.
+
+        None means that it was a near tie, which the model gets right.
+        """
+        (logits,) = self.logits([texts])
+        if (answer := int(logits.argmax())) != label:
+            return answer
+        best, second = logits.topk(2).values
+        if best - second > _NEAR_TIE * max(1, float(logits.abs().max())):
+            raise ValueError(
+                f"{self.name} answers {shown(' '.join(texts))} wrongly in a batch, but rightly "
+                "alone. An attack needs answers that depend on the text only: turn off dropout and "
+                "sampling, and check the padding."
+            )
+        return None
+
+    def seen_part(self, texts: Texts) -> Texts:
+        return tuple(text[:end] for text, end in zip(texts, self.scorer.reach(texts), strict=True))
 
 
 def output_indices(

@@ -1,5 +1,6 @@
 """The functions, the tracker, the probe and ``Flooding``, against the CPU and the definition."""
 
+import contextlib
 import copy
 import io
 import itertools
@@ -41,12 +42,12 @@ def bert_loader():
 
 @pytest.mark.parametrize("number", range(len(readme_blocks("python"))))
 def test_every_python_block_of_the_readme_runs(device, capsys, number):
-    block, (x, y) = readme_blocks("python")[number], on(device, make_batch([0, 1, 0, 1]))
-    model = (make_bert() if "**batch" in block else make_model()).to(device)
-    names = {"torch": torch, "model": model, "params": list(model.parameters()), "x": x, "y": y}
-    names |= {"criterion": nn.CrossEntropyLoss(), "loader": bert_loader(), "device": device}
-    names |= {"epochs": 2, "optimizer": torch.optim.AdamW(model.parameters())}
-    exec(block, names)
+    block, model = readme_blocks("python")[number], make_bert().to(device)
+    names = {"model": model, "loader": bert_loader(), "device": device, "epochs": 2}
+    names["optimizer"] = torch.optim.AdamW(model.parameters())
+    with contextlib.nullcontext() if "device" in block else device:
+        exec(block, names)
+    assert next(names["model"].parameters()).device == device
     assert capsys.readouterr().out
     if '"auto"' in block:
         assert len(names["flooding"].search.result().history) == 8

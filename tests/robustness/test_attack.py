@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from floodingx_ext.robustness._attack_folder import AttackFolder
-from floodingx_ext.robustness._attacks import ATTACKS
+from floodingx_ext.robustness._attacks import ATTACKS, EXACT
 from floodingx_ext.robustness._warnings import warnings_on
 from tests.finetune.helpers import VOCABULARY, make_rows, result_of, save_tokenizer, write_rows
 from tests.finetune.test_resume import Killed, at_call, die
@@ -53,7 +53,7 @@ def test_every_success_fools_the_model_and_substitutes_go_by_their_own_names(
         assert named == [name]
         assert ("is a substitute" in page) == bool(kind.stands_in_for)
         stored = json.loads((tmp_path / "out" / name / "settings.json").read_text())
-        assert stored["versions"]["textattack"] == "0.3.11"
+        assert stored["versions"].get("textattack") == (None if name in EXACT else "0.3.11")
 
 
 def test_without_data_it_attacks_the_rows_that_training_held_out(attack, trained, tmp_path):

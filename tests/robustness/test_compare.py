@@ -12,20 +12,21 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.verdicts import false_verdicts
 from floodingx_ext.finetune import train
 from floodingx_ext.finetune._learner import Learner
 from floodingx_ext.robustness import attack, compare
 from floodingx_ext.robustness._attack_folder import AttackFolder
+from floodingx_ext.robustness._attack_run import AttackRun
 from floodingx_ext.robustness._attacked import AttackedModel, StoredAttack
-from floodingx_ext.robustness._edits import changed_words
+from floodingx_ext.robustness._changes import changed_words
 from floodingx_ext.robustness._judge import judge
 from floodingx_ext.robustness._metrics import (
     calibration_error,
     examples_to_settle,
     paired_difference,
 )
-from floodingx_ext.robustness._textattack.search import AttackRun
-from tests.finetune.helpers import VOCABULARY, make_rows, result_of, write_rows
+from tests.finetune.helpers import VOCABULARY, make_rows, result_of, weights, write_rows
 from tests.finetune.test_resume import Killed, at_call, die
 from tests.reference import ROOT
 
@@ -77,6 +78,7 @@ def test_a_model_against_itself(trained, options):
     assert (found.outcome, found.hides_scores, verdict.disagreements) == ("not shown", False, [])
     assert {gain["value"] for gain in found.gains.values()} == {0}
     assert "It is not shown" in repr(verdict)
+    assert (found.more_examples, "Read the edits" in verdict.page.read_text()) == (None, False)
     stored = json.loads(verdict.page.with_suffix(".json").read_text())
     assert (stored["format"], stored["comparisons"][0]["gains"]) == (1, found.gains)
 
@@ -90,7 +92,7 @@ def test_scaled_logits_are_no_gain(trained, tokenizer, options, scale):
     verdict = compare(ROWS, models={"a": model, "b": scaled}, tokenizer=tokenizer, **options)
     (found,) = verdict.comparisons
     assert found.outcome == "not shown"
-    assert found.gains["worst"]["value"] == found.gains["clean"]["value"] == 0
+    assert {found.gains[stage]["value"] for stage in ("exact", "worst", "clean")} == {0}
     assert found.gains["char-edit-margin"]["value"] == 0
     confidence = {name: figures[0]["confidence"] for name, figures in verdict.figures.items()}
     assert (confidence["b"] > confidence["a"]) == (scale > 1)
@@ -160,13 +162,29 @@ def test_a_model_that_ignores_the_text_voids_the_verdict(tokenizer, options):
     assert "Model 2: The model answers 'pos' on 30 of 30" in verdict.comparisons[0].warnings[0]
 
 
-def test_unequal_settings_and_no_flooding_void_the_verdict(trained, small_model, options):
+def test_no_flooding_voids_the_verdict_and_unequal_settings_are_a_note(
+    trained, small_model, options
+):
     settings = {"model": small_model, "batch_size": 8, "learning_rate": 0.01, "device": "cpu"}
     other = train(trained.parent / "rows.csv", level=1e-9, epochs=11, **settings)
-    (found,) = compare(models=[trained, other], examples=2, **options).comparisons
-    assert found.outcome == "void"
-    assert "never reversed a step" in found.warnings[0]
-    assert found.warnings[1].endswith("unequal: --epochs is 11 against 12.")
+    verdict = compare(models=[trained, other], examples=2, **options)
+    (warning,) = verdict.comparisons[0].warnings
+    assert (verdict.comparisons[0].outcome, "never reversed a step" in warning) == ("void", True)
+    assert any(note.endswith("unequal: --epochs is 11 against 12.") for note in verdict.notes)
+    assert verdict.next_command.startswith("floodingx compare --file ")
+
+
+def test_the_plain_model_and_the_search_are_one_training(small_model, options, tmp_path):
+    given = {"model": small_model, "batch_size": 8, "learning_rate": 0.01, "epochs": 12}
+    given |= {"group_by_length": True, "device": "cpu"}
+    rows, probing = write_rows(tmp_path / "rows.csv", 72), {"probe_every": 6, "probe_batches": 4}
+    with at_call(Learner, "step", 2 * 12 * 8 + 1, die):
+        compare(rows, attacks="one-typo", output="out", **given, **probing)
+    for method, own in (("plain", {}), ("flooding-x-two-runs", probing)):
+        alone = train(rows, method=method, **given, **own)
+        shared = weights(tmp_path / f"out/rows.csv/{method}-seed42/model")
+        torch.testing.assert_close(shared, weights(alone.output), rtol=0, atol=0)
+    assert alone.search.source == "accordance"
 
 
 def test_one_command_trains_attacks_judges_and_resumes(
@@ -194,8 +212,14 @@ def test_one_command_trains_attacks_judges_and_resumes(
     survived = result_of(run / "wordnet-swap")["aua"]["value"]
     assert own["accuracy"]["worst"] <= own["accuracy"]["wordnet-swap"] == pytest.approx(survived)
     assert json.loads((run / "model/settings.json").read_text())["settings"]["group_by_length"]
+    links = re.findall(r'(?:src|href)="(.*?)"', (output / "verdict.html").read_text())
+    assert len(links) == 12
+    assert all((output / link).is_file() for link in links)
+    assert "left in all" in floodingx.err
+    with at_call(Learner, "step", 1, die):
+        assert "Label smoothing" in floodingx(*[c for c in command if c != "label-smoothing"])
     assert "holds another run" in floodingx(*command, "--epochs=2", fails=True)
-    assert not re.search(r"(src|href)=", (output / "verdict.html").read_text())
+    assert not list(output.glob("verdict.*"))  # a failed rerun leaves no stale verdict
 
 
 @pytest.mark.parametrize(
@@ -218,12 +242,29 @@ def surviving(right):
 
 def test_one_lucky_seed_is_no_verdict():
     half = [True] * 50 + [False] * 50
-    found = judge(
-        "x", "y", [(surviving(r), surviving(half)) for r in ([True] * 100, [False, *half[1:]])]
-    )
-    assert found.gains["worst"]["low"] > 0
-    assert found.outcome == "not shown"
-    assert "more seeds would help" in str(found)
+    pairs = [(surviving(right), surviving(half)) for right in ([True] * 100, [False, *half[1:]])]
+    assert judge("x", "y", pairs[:1]).outcome == "harder"
+    found = judge("x", "y", pairs, spare_rows=10**6)
+    assert (found.outcome, found.more_examples) == ("not shown", None)
+
+
+def test_a_lead_under_single_edits_is_no_verdict_beside_a_loss_in_the_worst_case():
+    def model(exact, searched):
+        own = {"one-typo": exact, "char-edit": searched}
+        attacks = {
+            n: surviving([True] * k + [False] * (99 - k)).attacks["char-edit"]
+            for n, k in own.items()
+        }
+        return AttackedModel("x", attacks, fooling={})
+
+    assert judge("x", "y", [(model(70, 20), model(40, 20))]).outcome == "harder"
+    found = judge("x", "y", [(model(70, 0), model(40, 20))])
+    assert (found.outcome, found.is_behind) == ("not shown", True)
+
+
+@pytest.mark.parametrize("spread", [0.0, 0.03])
+def test_equal_methods_get_a_verdict_about_once_in_twenty_at_most(spread):
+    assert false_verdicts(seeds=3, examples=200, spread=spread, trials=300) < 0.08
 
 
 def test_the_examples_asked_for_settle_the_difference_four_times_in_five():
@@ -332,4 +373,5 @@ def test_a_stopped_comparison_of_format_1_resumes(
         same = compare(rows, output="out", attacks="wordnet-swap", examples=4, **given)
     assert larger.examples == 8
     assert "6 of 8 examples are already done" in capsys.readouterr().err
-    assert same.comparisons[0].gains == before["comparisons"][0]["gains"]
+    for stage, gain in before["comparisons"][0]["gains"].items():
+        assert same.comparisons[0].gains[stage] == pytest.approx(gain)

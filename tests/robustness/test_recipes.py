@@ -13,13 +13,14 @@ from scipy import stats
 from floodingx_ext.data._examples import Examples
 from floodingx_ext.robustness import _metrics
 from floodingx_ext.robustness._attack_folder import AttackFolder
+from floodingx_ext.robustness._attack_run import AttackRun
 from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
+from floodingx_ext.robustness._resources import Resources
 from floodingx_ext.robustness._targets import make_targets
 from floodingx_ext.robustness._textattack import parts
 from floodingx_ext.robustness._textattack.library import textattack
 from floodingx_ext.robustness._textattack.recipes import RECIPES, build_attack
-from floodingx_ext.robustness._textattack.resources import Resources
-from floodingx_ext.robustness._textattack.search import AttackRun, attack_text
+from floodingx_ext.robustness._textattack.search import attack_text
 from floodingx_ext.robustness._victim import Victim
 from tests.finetune.helpers import make_rows
 
@@ -75,7 +76,9 @@ def test_the_papers_attacks_give_what_stock_textattack_gives(
         textattack.shared.attacked_text.words_from_text is textattack.shared.utils.words_from_text
     )
     monkeypatch.setattr(textattack.shared.utils, "device", CPU)
-    wrapper = textattack.models.wrappers.HuggingFaceModelWrapper(victim.model, victim.tokenizer)
+    wrapper = textattack.models.wrappers.HuggingFaceModelWrapper(
+        victim.scorer.model, victim.scorer.tokenizer
+    )
     stock = RECIPES[name].build(wrapper)
     stock.goal_function.query_budget = budget or float("inf")
     results = [attack_text(stock, (text,), victim.classes.index(c), seed=0) for text, c in ROWS]

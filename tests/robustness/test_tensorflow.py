@@ -7,7 +7,7 @@ import torch
 
 from floodingx_ext.robustness._attack_folder import AttackFolder
 from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
-from floodingx_ext.robustness._textattack import Resources
+from floodingx_ext.robustness._resources import Resources
 from tests.finetune.helpers import write_rows
 from tests.reference import run_python
 from tests.robustness import stand_ins

@@ -5,6 +5,7 @@ from floodingx_ext.finetune._methods.flooding import (
     FirstRun,
     FixedFlooding,
     FloodingX,
+    PlainWithSearch,
     Search,
     SecondRun,
 )

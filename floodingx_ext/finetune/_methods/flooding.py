@@ -21,10 +21,11 @@ from floodingx_ext.finetune._job import Job
 from floodingx_ext.finetune._level import summary_of
 from floodingx_ext.finetune._methods.plain import Event, Method
 from floodingx_ext.finetune._schedule import Schedule
+from floodingx_ext.finetune._settings import PROBE_SETTINGS
 
 _FP16_PROBE_SCALE = 1024  # keeps small gradients from vanishing, and changes no cosine
 _STEPS_PER_PROBED_BATCH = 14  # a probed batch costs a little over a step, so under 10% in all
-_LEAST_READINGS, _LEAST_READINGS_OF_A_SEARCH = 10, 16  # see docs/overfitting.md
+_LEAST_READINGS, _LEAST_READINGS_OF_A_SEARCH = 10, 16  # see docs/flood-level.md
 
 
 def default_probe_every(schedule: Schedule, probe_batches: int) -> int:
@@ -135,6 +136,33 @@ class FirstRun(Search):
 
     def is_done(self) -> bool:
         return self.search.result().source == "accordance"
+
+
+class PlainWithSearch(Search):
+    """Plain training that also takes the readings of :class:`FirstRun`, which leave no trace."""
+
+    def __init__(self, job: Job):
+        super().__init__(job)
+        self._probing = {name: getattr(job.settings, name) for name in PROBE_SETTINGS}
+        self._is_whole = True  # unless a part of the run was trained without these readings
+
+    @property
+    def validates_itself(self) -> bool:  # type: ignore[override]
+        return self._is_whole and self.search.result().source != "accordance"
+
+    def finish_step(self, step: int, loss: float) -> list[Event]:
+        return super().finish_step(step, loss) if self.validates_itself else []
+
+    def outcome(self) -> dict[str, Any]:
+        return {"shared_search": super().outcome() | self._probing} if self._is_whole else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "probing": self._probing} if self._is_whole else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._is_whole = state.get("probing") == self._probing
+        if self._is_whole:
+            super().load_state_dict(state)
 
 
 class SecondRun(FixedFlooding):

@@ -50,20 +50,24 @@ def failure_file(part: Path) -> Path:
     return part.with_name(f"{part.name}.failed.txt")
 
 
+def is_claimed(table: Path) -> bool:
+    return (table / _MARKER).is_file()
+
+
 def claim(table: Path) -> None:
     """Mark a new folder as a table's, and refuse one that holds something else."""
-    if table.is_file() or (any(table.glob("[!.]*")) and not (table / _MARKER).exists()):
+    if table.is_file() or (any(table.glob("[!.]*")) and not is_claimed(table)):
         raise ValueError(f"--output {table} is neither empty nor a table's folder. Choose another.")
     table.mkdir(parents=True, exist_ok=True)
     with writing_to(table):
-        if (table / _MARKER).exists():
+        if is_claimed(table):
             OutputFolder(table).read_json(_MARKER, "Table", [])
         else:
             OutputFolder(table).write_json(_MARKER, header("Table", 1) | {"presets": _LATEST})
 
 
 def presets_version(table: Path) -> int:
-    if not (table / _MARKER).is_file():
+    if not is_claimed(table):
         return _LATEST
     version: int = OutputFolder(table).read_json(_MARKER, "Table", []).get("presets", 1)
     if version not in PRESETS_BY_VERSION:

@@ -12,8 +12,9 @@ from floodingx_ext.robustness._table.pools import pool_title, pools
 
 _NOTES = (
     "Percentage points over plain training, on the seeds and examples that both have.",
-    "Brackets hold paired 95% intervals. An asterisk marks a difference that compare would count. "
-    "With several seeds, the fraction tells in how many of them the method is ahead.",
+    "Brackets hold paired 95% intervals, which cover the spread between seeds. An asterisk marks a "
+    "difference that meets the standard of compare. With several seeds, the fraction tells in how "
+    "many of them the method is ahead.",
     "A seed that is named below is left out of its row. Where that would leave no seed, the row "
     "is marked as void: its figures say nothing about the method.",
 )

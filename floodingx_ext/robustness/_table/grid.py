@@ -3,36 +3,18 @@
 import dataclasses
 import functools
 import sys
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
-
-from tqdm import tqdm
 
 from floodingx_ext._runs import RESULT, FolderInUseError, Processes
-from floodingx_ext.data import Splits
-from floodingx_ext.finetune import FIRST_RUN, SEARCH, Settings, run_training
+from floodingx_ext.finetune import FIRST_RUN, SEARCH, run_training
+from floodingx_ext.robustness._attack_run import AttackRun, why_no_figure
 from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
+from floodingx_ext.robustness._resources import Resources
 from floodingx_ext.robustness._table.folder import MODEL, failure_file, has_separate_search
+from floodingx_ext.robustness._table.tasks import PlannedModel, time_left
 from floodingx_ext.robustness._targets import Targets
 from floodingx_ext.robustness._victim import Victim
-
-
-@dataclasses.dataclass(frozen=True)
-class PlannedModel:
-    """One model, which is either trained by ``training`` or given as ``model``."""
-
-    folder: Path
-    targets: Targets
-    attacks: Sequence[AttackSettings]
-    training: tuple[Settings, Splits] | None = None
-    model: Any = None
-    tokenizer: Any = None
-
-    @property
-    def source(self) -> Any:
-        return self.folder / MODEL if self.training else self.model
 
 
 class Grid:
@@ -48,55 +30,59 @@ class Grid:
         overwrite: bool = False,
         after_each_task: Callable[[], object] = lambda: None,
     ):
-        from floodingx_ext.robustness._textattack import Resources
-
-        self._resources = Resources(attacks, paths, processes.device)
+        self.resources = Resources(attacks, paths, processes.device)
         self._processes, self._after_each_task = processes, after_each_task
         self._is_strict, self._overwrite = is_strict, overwrite
         self.failures: list[str] = []
         self.left_to_others: list[Path] = []
 
     def fill(self, models: Sequence[PlannedModel], examples: int) -> None:
-        seconds: list[float] = []
         for done, planned in enumerate(models):
-            left = sum(seconds) / len(seconds) * (len(models) - done) if seconds else None
-            estimate = f" (about {tqdm.format_interval(left)} left in all)" if left else ""
-            print(
-                f"\nModel {done + 1} of {len(models)}{estimate}: {planned.folder}", file=sys.stderr
-            )
-            was_begun, started = planned.folder.exists() and not self._overwrite, time.monotonic()
-            self._train_and_attack(planned, examples)
-            if not was_begun:  # a resumed model tells nothing of how long the next will take
-                seconds.append(time.monotonic() - started)
+            print(f"\nModel {done + 1} of {len(models)}: {planned.folder}", file=sys.stderr)
+            announce = functools.partial(self._announce, models, done, examples)
+            if planned.training:
+                announce("Training", MODEL)
+                if not self._attempt(
+                    planned.folder / MODEL, functools.partial(self._train, planned)
+                ):
+                    continue
+            victim = functools.cache(functools.partial(planned.victim, self._processes.device))
+            for attack in planned.attacks:
+                announce(f"Attack: {attack.attack}", attack.attack)
+                work = functools.partial(self._attack, victim, planned.targets, attack, examples)
+                self._attempt(planned.folder / attack.attack, work)
 
-    def _train(self, settings: Settings, splits: Splits, path: Path) -> None:
+    def _announce(
+        self, models: Sequence[PlannedModel], done: int, examples: int, title: str, task: str
+    ) -> None:
+        tasks = [each.task(name, examples) for each in models for name in each.task_names]
+        first = sum(len(each.task_names) for each in models[:done]) + models[done].task_names.index(
+            task
+        )
+        print(f"{title}{time_left(tasks, first, self._overwrite)}", file=sys.stderr)
+
+    def _train(self, planned: PlannedModel, path: Path) -> None:
+        assert planned.training is not None
+        settings, splits = planned.training
         run = functools.partial(run_training, processes=self._processes, overwrite=self._overwrite)
         if has_separate_search(path.parent):
             search = dataclasses.replace(settings, method=SEARCH)
             level = run(search, splits, path.with_name(FIRST_RUN))["search"]["level"]
             settings = dataclasses.replace(settings, method="flooding", level=level or 0)
-        run(settings, splits, path)
+        run(settings, splits, path, shared=planned.shared)
 
-    def _train_and_attack(self, planned: PlannedModel, examples: int) -> None:
-        from floodingx_ext.robustness._textattack import AttackRun
-
-        if planned.training and not self._attempt(
-            planned.folder / MODEL, functools.partial(self._train, *planned.training)
-        ):
-            return
-        victim = functools.cache(
-            lambda: Victim(planned.source, self._processes.device, planned.tokenizer)
-        )
-
-        def attack_into(path: Path, attack: AttackSettings) -> None:
-            print(f"Attack: {attack.attack}", file=sys.stderr)
-            attack_run = AttackRun(victim(), planned.targets, attack, self._resources)
-            attack_run.run(examples, path, self._overwrite)
-
-        for attack in planned.attacks:
-            self._attempt(
-                planned.folder / attack.attack, functools.partial(attack_into, attack=attack)
-            )
+    def _attack(
+        self,
+        victim: Callable[[], Victim],
+        targets: Targets,
+        attack: AttackSettings,
+        examples: int,
+        path: Path,
+    ) -> None:
+        # A strict grid's attacks were checked before any training.
+        if not self._is_strict and (cause := why_no_figure(attack, self.resources, targets)):
+            raise ValueError(cause)
+        AttackRun(victim(), targets, attack, self.resources).run(examples, path, self._overwrite)
 
     def _attempt(self, path: Path, work: Callable[[Path], object]) -> bool:
         try:

@@ -27,12 +27,13 @@ from floodingx_ext.robustness._options import (
     Names,
     TrainingPlan,
     attack_settings,
-    require_textattack,
+    usable_attacks,
 )
 from floodingx_ext.robustness._table.files import CSV, GAINS, LATEX, MARKDOWN, write_tables
 from floodingx_ext.robustness._table.folder import MODEL, claim, presets_version, run_folder
-from floodingx_ext.robustness._table.grid import Grid, PlannedModel
+from floodingx_ext.robustness._table.grid import Grid
 from floodingx_ext.robustness._table.presets import PAPER_DATASETS, PRESETS, PRESETS_BY_VERSION
+from floodingx_ext.robustness._table.tasks import PlannedModel
 from floodingx_ext.robustness._targets import make_targets
 
 
@@ -136,11 +137,11 @@ def make_table(
     file: Path | None = None, validation_file: Path | None = None, **options: Any
 ) -> None:
     """All data is read first, so that a missing file shows at once."""
-    require_textattack("table")
     parsed = TABLE.parse(options)
     run, name = parsed.make(RunOptions), parsed.make(_TableOptions).preset
     output = run.output or Path("runs", f"table-{name}")
     processes, plans = one_process("table", run), table_plans(parsed, output, file, validation_file)
+    usable_attacks("table", plans[0].attack_plan.attacks, are_given=True)
     with as_a_guest(processes.device):
         rewrite = functools.partial(write_tables, output)
         grid = Grid(plans[0].attacks, plans[0].resources, processes, after_each_task=rewrite)

@@ -1,4 +1,7 @@
-"""The attacks. Importing this imports TextAttack, which takes seconds."""
+"""The attacks that search. Importing this imports TextAttack, which takes seconds."""
 
-from floodingx_ext.robustness._textattack.resources import Resources
-from floodingx_ext.robustness._textattack.search import AttackRun
+import nltk
+
+from floodingx_ext.robustness._textattack import encoders
+from floodingx_ext.robustness._textattack.library import textattack, tuned
+from floodingx_ext.robustness._textattack.search import Search

@@ -36,7 +36,7 @@ def remembering(encode: Encode) -> Encode:
 def mean_pooled_encoder(name: str, device: torch.device) -> Encode:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModel.from_pretrained(name).to(device).eval()
-    length = min(_ENCODER_TOKENS, token_limit(model.config, tokenizer))
+    length = min(_ENCODER_TOKENS, token_limit(model, tokenizer))
 
     @torch.no_grad()
     def encode(texts: list[str]) -> Tensor:
@@ -75,7 +75,7 @@ class MaskedLM:
         if model.config.model_type not in ("bert", "distilbert"):
             raise ValueError("the attack needs a BERT or DistilBERT, for their word pieces")
         self._model = model.to(device).eval()
-        self._length = token_limit(model.config, self.tokenizer)
+        self._length = token_limit(model, self.tokenizer)
         self.best_tokens = functools.lru_cache(2**12)(self._best_tokens)
 
     def token_ids(self, text: str) -> list[int]:

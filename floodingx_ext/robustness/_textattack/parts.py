@@ -4,17 +4,21 @@ except for the synonyms and the margin.
 
 import contextlib
 import itertools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from floodingx_ext.robustness._edits import changed_words
+from floodingx_ext.robustness._changes import changed_words
 from floodingx_ext.robustness._textattack.encoders import Encode, MaskedLM
 from floodingx_ext.robustness._textattack.library import textattack
 
 _is_one_word = textattack.shared.utils.is_one_word
+_NO_WORDS = re.compile(
+    r"</?[a-zA-Z][^<>]*>|&#?\w+;|\b(?:https?://|www\.)\S+|\b\w+(?:[\u2019\u02bc]\w+)+"
+)
 
 
 class Similarity(textattack.constraints.semantics.sentence_encoders.SentenceEncoder):  # type: ignore[misc]
@@ -91,6 +95,20 @@ class MarginGoal(textattack.goal_functions.UntargetedClassification):  # type: i
     def _get_score(self, logits: Tensor, _: Any) -> Tensor:
         label = self.ground_truth_output
         return torch.cat([logits[:label], logits[label + 1 :]]).max() - logits[label]
+
+
+class WholeWords(textattack.constraints.PreTransformationConstraint):  # type: ignore[misc]
+    """Keeps what TextAttack takes for words inside markup, or beside a typographic apostrophe."""
+
+    def _get_modifiable_indices(self, text: Any) -> set[int]:
+        kept = {place for found in _NO_WORDS.finditer(text.text) for place in range(*found.span())}
+        indices, end = set(), 0
+        for index, word in enumerate(text.words):
+            start = text.text.find(word, end)
+            end = start + len(word)
+            if start not in kept:
+                indices.add(index)
+        return indices
 
 
 class FewChanges(textattack.constraints.Constraint):  # type: ignore[misc]

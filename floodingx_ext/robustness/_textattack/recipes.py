@@ -9,9 +9,9 @@ from typing import Any
 
 from floodingx_ext._utils import replaced, require
 from floodingx_ext.robustness._attacks import ATTACKS, AttackSettings
+from floodingx_ext.robustness._resources import Resources
 from floodingx_ext.robustness._textattack import parts
 from floodingx_ext.robustness._textattack.library import textattack
-from floodingx_ext.robustness._textattack.resources import Resources
 
 RECIPES = {
     "textfooler": textattack.attack_recipes.TextFoolerJin2019,
@@ -57,6 +57,7 @@ def build_attack(
     if kind.twin_of:
         own["UntargetedClassification"] = parts.MarginGoal
     attack = _build(kind.stands_in_for or kind.twin_of or settings.attack, victim, own | overrides)
+    attack.pre_transformation_constraints.append(parts.WholeWords())
     if settings.max_changed is not None:
         attack.constraints.insert(0, parts.FewChanges(settings.max_changed))  # the cheapest first
     if settings.min_similarity is not None:

@@ -1,17 +1,17 @@
 """``compare``, which the command of that name calls."""
 
-import os
-import re
+import dataclasses
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from typing_extensions import Unpack
 
-from floodingx_ext._options import Parsed, Signature, flag, options_of
+from floodingx_ext._options import Signature
 from floodingx_ext._runs import RunKeywords, RunOptions, as_a_guest
-from floodingx_ext.data import DataKeywords, DataSource, SplitKeywords
+from floodingx_ext.data import DataSource, SplitKeywords
 from floodingx_ext.finetune import (
     SHARED_SETTINGS,
     TWO_RUNS,
@@ -20,31 +20,38 @@ from floodingx_ext.finetune import (
     StoredRun,
     flooding_remark,
 )
+from floodingx_ext.robustness._attack_folder import PAGE as ATTACK_PAGE
+from floodingx_ext.robustness._attack_run import with_figures
 from floodingx_ext.robustness._attacked import AttackedModel, read_model
-from floodingx_ext.robustness._attacks import ATTACKS, MARGIN_TWINS, ResourcePaths
-from floodingx_ext.robustness._loading import check_model_source, is_saved
+from floodingx_ext.robustness._attacks import ATTACKS, EXACT, MARGIN_TWINS, ResourcePaths
+from floodingx_ext.robustness._judge import Pair, judge, unequal_settings
 from floodingx_ext.robustness._options import (
     GRID_GROUPS,
     AttackPlan,
     GridKeywords,
     LabelMap,
-    TrainingPlan,
-    attack_settings,
-    require_textattack,
+    usable_attacks,
 )
 from floodingx_ext.robustness._table import (
-    METHOD_TITLES,
-    DataPlan,
     Grid,
     PlannedModel,
     claim,
+    is_claimed,
     one_process,
     writing_to,
 )
-from floodingx_ext.robustness._targets import targets_for
-from floodingx_ext.robustness._verdict.report import Verdict, give_verdict
+from floodingx_ext.robustness._verdict.advice import Advisor
+from floodingx_ext.robustness._verdict.models import ByName, named, stem, to_load, to_train
+from floodingx_ext.robustness._verdict.report import (
+    FIGURES,
+    PAGE,
+    Verdict,
+    disagreements_of,
+    portrait,
+    write_verdict,
+)
 from floodingx_ext.robustness._verdict.transfer import pooled_texts, tried_on
-from floodingx_ext.robustness._victim import Victim
+from floodingx_ext.robustness._victim import is_saved
 
 
 class CompareKeywords(GridKeywords, SplitKeywords, MethodKeywords, RunKeywords, total=False):
@@ -55,15 +62,6 @@ class CompareKeywords(GridKeywords, SplitKeywords, MethodKeywords, RunKeywords, 
 _DEFAULTS = {name: getattr(Settings, name) for name in SHARED_SETTINGS}
 _DEFAULTS |= {"group_by_length": True, "methods": (TWO_RUNS,)}
 COMPARE = Signature("compare", CompareKeywords, GRID_GROUPS, _DEFAULTS)
-_FOR_TRAINING = {
-    *options_of(TrainingPlan),
-    *options_of(Settings),
-    *SplitKeywords.__annotations__,
-} - {*DataKeywords.__annotations__}
-
-ByName = dict[
-    str, list[PlannedModel]
-]  # each method with a model for each seed, or each given model
 
 
 def compare(
@@ -85,134 +83,154 @@ def compare(
         compare("reviews.csv", model="distilbert-base-uncased", seeds=[1, 2, 3])
         compare(frame, models={"before": old, "after": new}, tokenizer=tokenizer)
     """
-    require_textattack("compare")
     parsed = COMPARE.parse(options)
+    parsed = parsed.with_defaults({"methods": ("flooding",)} if "level" in parsed.given else {})
     plan, run = parsed.make(AttackPlan), parsed.make(RunOptions)
+    given = {} if models is None else named(models, tokenizer)
+    _remove_verdict(run.output)
     processes, source = one_process("compare", run), DataSource.of(data, validation, parsed)
+    name = "-vs-".join(map(stem, list(given)[:2])) or f"{source.name}-compare"
+    _remove_verdict(output := run.output or Path("runs", name))
     usual = [ATTACKS[name].twin_of or name for name in plan.attacks]
-    twins = tuple(name for attack in usual for name in (attack, MARGIN_TWINS[attack]))
-    parsed = parsed.without(["attacks"]).with_defaults({"attacks": twins})
-    if models is None:
-        output, by_name = _to_train(source, parsed, run.output)
+    usual = usable_attacks("compare", usual, "attacks" in parsed.given)
+    twins = tuple(name for attack in usual for name in (attack, MARGIN_TWINS.get(attack, attack)))
+    with_twins = parsed.without(["attacks"]).with_defaults({"attacks": twins})
+    if given:
+        by_name = to_load(given, source, with_twins, output)
     else:
-        output, by_name = _to_load(models, tokenizer, source, parsed, run.output)
-    planned = [each for seed in zip(*by_name.values(), strict=True) for each in seed]
-    targets, attacks = planned[0].targets, planned[0].attacks
+        by_name = to_train(source, with_twins, output, run.overwrite)
+    first = next(iter(by_name.values()))[0]
+    targets, settings = first.targets, first.attacks[0]
     print(targets.examples.summary(f"To attack, from {targets.examples.source}"), file=sys.stderr)
-    rows = targets.order(attacks[0].seed, attacks[0].shuffle)[: plan.examples]
+    rows = targets.order(settings.seed, settings.shuffle)[: plan.examples]
     with as_a_guest(processes.device):
         paths = parsed.make(ResourcePaths)
-        grid = Grid(attacks, paths, processes, is_strict=True, overwrite=run.overwrite)
+        grid = Grid(first.attacks, paths, processes, is_strict=True, overwrite=run.overwrite)
+        attacks, notes = with_figures(first.attacks, grid.resources, targets)
+        for own in by_name.values():
+            own[:] = [dataclasses.replace(each, attacks=attacks) for each in own]
         claim(output)
-        grid.fill(planned, len(rows))
+        print(_plan_text(by_name, len(rows), output), file=sys.stderr)
+        grid.fill(sorted((m for own in by_name.values() for m in own), key=_seed), len(rows))
         if grid.left_to_others:
             raise ValueError(
                 f"Another process was working on {grid.left_to_others[0]}. When it has ended, the "
                 "same command gives the verdict."
             )
-        print("\nTrying each model on the texts found against the others.", file=sys.stderr)
-        attacked = {
-            name: [_read(name, each, len(rows)) for each in own] for name, own in by_name.items()
-        }
-        pool = pooled_texts([model for own in attacked.values() for model in own], targets, rows)
-        figures: dict[str, list[dict[str, Any]]] = {name: [] for name in by_name}
-        for name, own in attacked.items():
-            for index, each in enumerate(by_name[name]):
-                victim = Victim(each.source, processes.device, each.tokenizer)
-                own[index], found = tried_on(pool, own[index], victim, targets, rows)
-                figures[name].append(found)
-    notes = _notes(
-        attacked, models is None, len(targets.examples) - len(rows), attacks[0].query_budget
-    )
+        attacked, figures = _read_and_cross(by_name, rows, processes.device)
+    advisor = Advisor(parsed, source, output, [model for model, _ in given.values()])
+    verdict = _verdict(by_name, attacked, figures, rows, notes, advisor)
     with writing_to(output):
-        return give_verdict(attacked, figures, targets.examples.take(rows), notes, output)
+        write_verdict(verdict)
+    return verdict
+
+
+def _remove_verdict(output: Path | None) -> None:
+    """If this run fails, the verdict of an earlier one must not pass for its own."""
+    if output and is_claimed(output):
+        for name in (PAGE, FIGURES):
+            (output / name).unlink(missing_ok=True)
+
+
+def _seed(planned: PlannedModel) -> int:
+    return planned.training[0].seed if planned.training else 0
+
+
+def _plan_text(by_name: ByName, examples: int, output: Path) -> str:
+    lines = [f"The plan, in {output}:"]
+    for name, own in by_name.items():
+        if own[0].training:
+            settings, splits = own[0].training
+            seeds = ", ".join(str(_seed(each)) for each in own)
+            steps = settings.epochs * -(-len(splits.train) // settings.batch_size)
+            lines.append(f"  Train {name} for {steps:,} steps, with seed(s) {seeds}.")
+    count, attacks = sum(map(len, by_name.values())), ", ".join(a.attack for a in own[0].attacks)
+    return "\n".join([*lines, f"  Attack {count} models on {examples:,} examples with {attacks}."])
+
+
+def _read_and_cross(
+    by_name: ByName, rows: Sequence[int], device: torch.device
+) -> tuple[dict[str, list[AttackedModel]], dict[str, list[dict[str, Any]]]]:
+    """Return each model once it has met the others' texts, and its figures."""
+    print("\nTrying each model on the texts found against the others.", file=sys.stderr)
+    attacked = {name: [_read(name, m, len(rows)) for m in own] for name, own in by_name.items()}
+    targets = next(iter(by_name.values()))[0].targets
+    pool = pooled_texts([model for own in attacked.values() for model in own], targets, rows)
+    figures: dict[str, list[dict[str, Any]]] = {name: [] for name in by_name}
+    for name, own in attacked.items():
+        for index, planned in enumerate(by_name[name]):
+            own[index], found = tried_on(pool, own[index], planned.victim(device), targets, rows)
+            figures[name].append(found)
+    return attacked, figures
 
 
 def _read(name: str, planned: PlannedModel, count: int) -> AttackedModel:
-    title = f"{name}, seed {planned.training[0].seed}" if planned.training else name
+    title = f"{name}, seed {_seed(planned)}" if planned.training else name
     run = StoredRun(Path(planned.source)) if is_saved(planned.source) else None
     names = [settings.attack for settings in planned.attacks]
     return read_model(title, planned.folder, run if run and run.is_run() else None, names, count)
 
 
-def _to_train(source: DataSource, parsed: Parsed, output: Path | None) -> tuple[Path, ByName]:
-    if "label_map" in parsed.given:
-        raise ValueError("--label-map has no effect on models that compare trains itself.")
-    if "level" in parsed.given:
-        parsed = parsed.with_defaults({"methods": ("flooding",)})
-    if set(rivals := parsed.make(TrainingPlan).methods) == {"plain"}:
-        raise ValueError("--methods must name a method to compare with plain training.")
-    plan = DataPlan.of(
-        source, parsed.without(["methods"]).with_defaults({"methods": ("plain", *rivals)}), {}
-    )
-    output = output or Path("runs", f"{source.name}-compare")
-    by_name: ByName = {}
-    for settings, planned in zip(plan.runs, plan.models(output), strict=True):
-        by_name.setdefault(_method_name(settings.method), []).append(planned)
-    assert planned.training is not None
-    rows = planned.training[1].train
-    print(rows.summary(f"Training, from {rows.source}"), file=sys.stderr)
-    return output, by_name
-
-
-def _method_name(method: str) -> str:
-    return {"plain": "Plain training", TWO_RUNS: "Two-run Flooding-X"}.get(
-        method, METHOD_TITLES[method]
-    )
-
-
-def _to_load(
-    models: Any, tokenizer: Any, source: DataSource, parsed: Parsed, output: Path | None
-) -> tuple[Path, ByName]:
-    unused = [name for name in parsed.given if name in _FOR_TRAINING]
-    unused += ["validation_file"] * (source.validation_file is not None)
-    if unused:
-        raise ValueError(f"{flag(unused[0])} is for training, but the models are already trained.")
-    if not isinstance(models, (Mapping, list, tuple)) or len(models) < 2:
-        raise ValueError(
-            "compare needs two or more trained models. To train from a pretrained model, name it "
-            "with --model, and a data file with --file."
-        )
-    given = list(models.values() if isinstance(models, Mapping) else models)
-    pairs = [each if isinstance(each, tuple) else (each, tokenizer) for each in given]
-    for pair in pairs:
-        check_model_source(*pair)
-    names = [os.fspath(m) if is_saved(m) else f"Model {n}" for n, (m, _) in enumerate(pairs, 1)]
-    names = list(map(str, models)) if isinstance(models, Mapping) else names
-    if len(set(names)) < len(names):
-        names = [f"{name} ({number})" for number, name in enumerate(names, 1)]
-    stems = [re.sub(r"[^\w.-]+", "-", Path(name).name)[:40] for name in names]
-    output, plan = output or Path("runs", "-vs-".join(stems[:2])), parsed.make(AttackPlan)
-    targets, attacks = targets_for(pairs[0][0], source, plan), attack_settings(plan.attacks, parsed)
-    return output, {
-        name: [PlannedModel(output / "given" / f"{number}-{stem}", targets, attacks, None, *pair)]
-        for number, (name, stem, pair) in enumerate(zip(names, stems, pairs, strict=True), 1)
+def _verdict(
+    by_name: ByName,
+    attacked: Mapping[str, Sequence[AttackedModel]],
+    figures: dict[str, list[dict[str, Any]]],
+    rows: Sequence[int],
+    notes: list[str],
+    advisor: Advisor,
+) -> Verdict:
+    baseline, *others = by_name
+    examples = by_name[baseline][0].targets.examples
+    by_seed = dict(zip(map(_seed, by_name[baseline]), attacked[baseline], strict=True))
+    pairs = {
+        name: [
+            (model, by_seed[_seed(m)])
+            for model, m in zip(attacked[name], by_name[name], strict=True)
+        ]
+        for name in others
     }
+    spare_rows = len(examples) - len(rows)
+    comparisons = [judge(name, baseline, own, spare_rows) for name, own in pairs.items()]
+    stage, every_pair = comparisons[0].rests_on, [pair for own in pairs.values() for pair in own]
+    differing = [
+        d for pair in every_pair for d in disagreements_of(pair, stage, examples.take(rows))
+    ]
+    exact = [attack for name, attack in attacked[baseline][0].attacks.items() if name in EXACT]
+    return Verdict(
+        comparisons,
+        figures,
+        len(rows),
+        notes + _notes(attacked, every_pair, spare_rows),
+        sorted(differing, key=lambda found: found.edited is None),
+        advisor.output / PAGE,
+        *advisor.next_step(comparisons, attacked, len(rows)),
+        exact[0].description["settings"]["edit_set"] if exact else None,
+        [portrait(name, seeds, stage) for name, seeds in attacked.items()],
+        {
+            model.title: {
+                ATTACKS[attack].title: (planned.folder / attack / ATTACK_PAGE)
+                .relative_to(advisor.output)
+                .as_posix()
+                for attack in model.attacks
+            }
+            for name in by_name
+            for model, planned in zip(attacked[name], by_name[name], strict=True)
+        },
+    )
 
 
 def _notes(
-    models: Mapping[str, Sequence[AttackedModel]],
-    are_ours: bool,
-    spare_rows: int,
-    query_budget: int | None,
+    models: Mapping[str, Sequence[AttackedModel]], pairs: Sequence[Pair], spare_rows: int
 ) -> list[str]:
-    notes = [
-        f"The data holds {spare_rows:,} more examples, and a larger --examples adds them."
-        if spare_rows
-        else "Every row that was kept from training has been attacked."
-        if are_ours
-        else "Every row of the data has been attacked."
-    ]
+    notes = [f"The data holds {spare_rows:,} more examples."] * bool(spare_rows)
+    notes += [text for pair in pairs for text in unequal_settings(*pair)]
     for name, seeds in models.items():
         if fewest := min(model.reversed_steps for model in seeds):
             notes.append(f"{name}: {flooding_remark(fewest)}")
-    if are_ours and len(seeds) == 1:
-        notes.append(
-            "With one seed, the verdict is on these models. To judge the method, add seeds with "
-            "--seeds."
-        )
+        attacks = seeds[0].attacks.values()
+        notes += [f"{name}: {n}" for a in attacks for n in a.notes if not n.startswith("Warning")]
+        if any(record["outcome"] == "exhausted" for a in attacks for record in a.records):
+            notes.append("An example on which a search ran out of queries counts as surviving it.")
     if len(models) > 2:
         notes.append("The intervals are not widened for the number of comparisons.")
-    if query_budget:
-        notes.append("An example on which an attack ran out of queries counts as surviving it.")
-    return notes
+    return list(dict.fromkeys(notes))

@@ -1,43 +1,56 @@
-"""A verdict, as text for a terminal and as HTML for a page or a notebook."""
+"""A verdict, as text for a terminal, as HTML for a page or a notebook, and as JSON."""
 
 import dataclasses
 import statistics
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from floodingx_ext._runs import OutputFolder
 from floodingx_ext._utils import header
 from floodingx_ext.data import Examples
-from floodingx_ext.robustness._attacked import CLEAN, MARGIN, USUAL, WORST, AttackedModel
-from floodingx_ext.robustness._attacks import ATTACKS
-from floodingx_ext.robustness._edits import marked_as_text
-from floodingx_ext.robustness._judge import Comparison, Pair, judge
+from floodingx_ext.robustness._attacked import (
+    CLEAN,
+    EVERY_EDIT,
+    MARGIN,
+    USUAL,
+    WORST,
+    AttackedModel,
+)
+from floodingx_ext.robustness._attacks import ATTACKS, EXACT
+from floodingx_ext.robustness._changes import marked_as_text
+from floodingx_ext.robustness._judge import Comparison, Pair
 from floodingx_ext.robustness._metrics import formatted
 from floodingx_ext.robustness._pages import render
 
 PAGE, FIGURES = "verdict.html", "verdict.json"
 
 _STAGES = {
+    EVERY_EDIT: "Exact accuracy",
     WORST: "Worst-case accuracy",
     CLEAN: "Clean accuracy",
-    USUAL: "Survives all usual attacks",
+    USUAL: "Survives all usual searches",
     MARGIN: "Survives those by margin too",
 }
 _OTHER_FIGURES = {
     "confidence": ("Mean confidence", ".1f"),
     "calibration_error": ("Calibration error", ".1f"),
-    "words_changed": ("Words changed to fool it", ".1f"),
+    "words_changed": ("Words that a search changes", ".1f"),
     "flood_level": ("Flood level", ".3g"),
 }
-_EXPLANATION = (
-    "Figures are percentages, and differences are points with paired 95% intervals. In the worst "
-    "case, an example counts only if it survives every attack, also when guided by the logit "
-    "margin, and every text that was found against another model."
-)
-_SHOWN_IN_TEXT, _SHOWN_IN_NOTEBOOK = 3, 10
-_wrapped = textwrap.TextWrapper(100, break_on_hyphens=False).fill
+_EXPLANATIONS = {
+    CLEAN: "Figures are percentages, and differences are points with paired 95% intervals.",
+    EVERY_EDIT: "For exact accuracy, an example counts only if it survives every edit of one word.",
+    WORST: "For the worst case, it must survive the searches, which may change many words, and "
+    "every text that they found against another model.",
+}
+_CONDITIONS = {
+    EVERY_EDIT: "under every edit of one word",
+    WORST: "in the worst case of the searches",
+}
+_EDITS_PER_MODEL, _SHOWN_IN_TEXT, _SHOWN_IN_NOTEBOOK = 2, 3, 10
+_wrapped = textwrap.TextWrapper(100, break_on_hyphens=False, break_long_words=False).fill
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,12 +67,20 @@ class Disagreement:
         return f"{self.place} ({self.label}): {self.fooled} {what}, but {self.unfooled} is not."
 
 
+class Portrait(NamedTuple):
+    """How easily one model or method is fooled."""
+
+    sentence: str
+    edits: Sequence[Mapping[str, Any]]  # records of successes
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Verdict:
     """What :func:`compare` found.
 
     ``comparisons`` holds one :class:`Comparison` for each model after the first. ``figures`` holds
-    each model's own figures by its name, once for each seed. ``page`` is the report in HTML.
+    each model's own figures by its name, once for each seed. ``page`` is the report in HTML, and
+    ``next_command`` carries out the ``next_step``.
     """
 
     comparisons: list[Comparison]
@@ -68,30 +89,52 @@ class Verdict:
     notes: list[str]
     disagreements: list[Disagreement]
     page: Path
+    next_step: str = ""
+    next_command: str = ""
+    edit_set: int | None = None  # the version of the exact attacks' edits
+    portraits: Sequence[Portrait] = ()
+    reports: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
+        lines = []
+        for sentence, edits in self.portraits:
+            lines.append(_wrapped(sentence))
+            for each in edits:
+                change = f"{each['label']} -> {each['answer']}"
+                lines.append(
+                    f"  {_line(change, None)}: {_line(each['original'], each['adversarial'])}"
+                )
         table = self._table()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [_wrapped(text) + "\n" for text in self._opening()]
+        lines += ["", *(_wrapped(text) + "\n" for text in self._opening())]
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        lines += ["", *(_wrapped(text) for text in (_EXPLANATION, *self.notes))]
-        lines += ["", self._count_of_disagreements()]
+        lines += ["", *map(_wrapped, self._notes())]
         for found in self.disagreements[:_SHOWN_IN_TEXT]:
-            text = marked_as_text(found.original, found.edited or found.original)
-            lines += [f"  {found}", f"    {textwrap.shorten(text, 300, placeholder=' ...')}"]
-        return "\n".join([*lines, f"The whole report is in {self.page}."])
+            lines += [f"  {found}", f"    {_line(found.original, found.edited)}"]
+        lines.append(f"The whole report is in {self.page}, which links each attack's own.")
+        return "\n".join([*lines, "", f"{self.next_step}:", f"  {self.next_command}"])
 
     def _repr_html_(self) -> str:
         return self._html(is_page=False)
 
+    def as_json(self) -> dict[str, Any]:
+        """Return what ``verdict.json`` holds."""
+        names = ("examples", "figures", "notes", "edit_set", "next_step", "next_command")
+        comparisons = list(map(dataclasses.asdict, self.comparisons))
+        return (
+            header("Verdict", 1)
+            | {"comparisons": comparisons}
+            | {n: getattr(self, n) for n in names}
+        )
+
     def _html(self, is_page: bool) -> str:
-        notes = [_EXPLANATION, *self.notes, self._count_of_disagreements()]
         return render(
             "verdict.html",
             is_page=is_page,
+            verdict=self,
             opening=self._opening(),
             table=self._table(),
-            notes=notes if is_page else [*notes, f"The whole report is in {self.page}."],
+            notes=self._notes(),
             disagreements=self.disagreements[: None if is_page else _SHOWN_IN_NOTEBOOK],
         )
 
@@ -99,19 +142,24 @@ class Verdict:
         warnings = dict.fromkeys(text for found in self.comparisons for text in found.warnings)
         return [*map(str, self.comparisons), *(f"Warning: {text}" for text in warnings)]
 
-    def _count_of_disagreements(self) -> str:
-        return f"In the worst case, the models differ {len(self.disagreements):,} time(s)."
+    def _notes(self) -> list[str]:
+        first, count = self.comparisons[0], len(self.disagreements)
+        meaning = " ".join(text for stage, text in _EXPLANATIONS.items() if stage in first.gains)
+        version = [f"The exact attacks used version {self.edit_set} of the edits."]
+        where = f"on {count:,} example(s)" if count else "on no example"
+        differ = f"{_CONDITIONS[first.rests_on].capitalize()}, the models differ {where}."
+        return [meaning, *version * bool(self.edit_set), *self.notes, differ]
 
     def _table(self) -> list[list[str]]:
         def mean(values: list[float | None], style: str) -> str:
             known = [value for value in values if value is not None]
             return format(statistics.fmean(known), style) if known else ""
 
-        several = len(self.comparisons) > 1
+        several, stages = len(self.comparisons) > 1, self.comparisons[0].gains
         gains = [f"{found.name} gains" if several else "Difference" for found in self.comparisons]
         rows = [[f"{self.examples:,} examples", *self.figures, *gains]]
-        attacks = [name for name in self.comparisons[0].gains if name in ATTACKS]
-        titles = _STAGES | {name: f"Survives {ATTACKS[name].title}" for name in attacks}
+        titles = {stage: title for stage, title in _STAGES.items() if stage in stages}
+        titles |= {name: f"Survives {ATTACKS[name].title}" for name in stages if name in ATTACKS}
         for stage, title in titles.items():
             own = [mean([s["accuracy"][stage] for s in f], ".1f") for f in self.figures.values()]
             rows.append([title, *own, *(formatted(c.gains[stage], True) for c in self.comparisons)])
@@ -122,45 +170,50 @@ class Verdict:
         return rows
 
 
-def give_verdict(
-    models: Mapping[str, Sequence[AttackedModel]],
-    figures: dict[str, list[dict[str, Any]]],
-    attacked: Examples,
-    notes: list[str],
-    output: Path,
-) -> Verdict:
-    """Judge each method or model against the first, and write the page and the figures."""
-    baseline, *others = models
-    pairs = {name: list(zip(models[name], models[baseline], strict=True)) for name in others}
-    disagreements = [
-        found for own in pairs.values() for pair in own for found in _differ(pair, attacked)
-    ]
-    verdict = Verdict(
-        [judge(name, baseline, own) for name, own in pairs.items()],
-        figures,
-        len(attacked),
-        notes,
-        sorted(disagreements, key=lambda found: found.edited is None),
-        output / PAGE,
-    )
-    folder = OutputFolder(output)
+def write_verdict(verdict: Verdict) -> None:
+    folder = OutputFolder(verdict.page.parent)
     folder.write_text(PAGE, verdict._html(is_page=True))
-    comparisons = list(map(dataclasses.asdict, verdict.comparisons))
-    content = {"examples": verdict.examples, "comparisons": comparisons, "figures": verdict.figures}
-    folder.write_json(FIGURES, header("Verdict", 1) | content | {"notes": notes})
-    return verdict
+    folder.write_json(FIGURES, verdict.as_json())
 
 
-def _differ(pair: Pair, attacked: Examples) -> Iterator[Disagreement]:
-    for row, rights in enumerate(zip(*(model.right[WORST] for model in pair), strict=True)):
+def _line(original: str, edited: str | None) -> str:
+    """A long text is shown from shortly before its first edit."""
+    text = marked_as_text(original, edited or original)
+    start = max(text.find(" -> ") - 150, 0)
+    return "... " * bool(start) + textwrap.shorten(text[start:], 300, placeholder=" ...")
+
+
+def portrait(name: str, seeds: Sequence[AttackedModel], stage: str) -> Portrait:
+    clean, attacked = (
+        100 * statistics.fmean(x for m in seeds for x in m.right[s]) for s in (CLEAN, stage)
+    )
+    # The shortest texts read fastest, and each attack gives its own.
+    attacks = [a for n, a in seeds[0].attacks.items() if (n in EXACT) == (stage == EVERY_EDIT)]
+    found = [[record for record in a.records if record["outcome"] == "succeeded"] for a in attacks]
+    shortest = {
+        r["adversarial"]: r
+        for own in found
+        for r in sorted(own, key=lambda r: len(r["original"]))[:1]
+    }
+    edits = list(shortest.values())[:_EDITS_PER_MODEL]
+    return Portrait(
+        f"{name} is right on {clean:.1f}% of the examples, and on {attacked:.1f}% "
+        f"{_CONDITIONS[stage]}.{' These edits fool it:' * bool(edits)}",
+        edits,
+    )
+
+
+def disagreements_of(pair: Pair, stage: str, attacked: Examples) -> Iterator[Disagreement]:
+    for row, rights in enumerate(zip(*(model.right[stage] for model in pair), strict=True)):
         if rights[0] != rights[1]:
             winner, loser = pair if rights[0] else pair[::-1]
-            edits = (loser.fooling or {}).get(row)
+            original, edited = " | ".join(attacked.texts[row]), None
+            if stage == WORST and (texts := (loser.fooling or {}).get(row)):
+                edited = " | ".join(texts[0])
+            records = (a.records[row] for name, a in loser.attacks.items() if name in EXACT)
+            if stage != WORST and (record := next((r for r in records if r["adversarial"]), None)):
+                original, edited = record["original"], record["adversarial"]
+            place = f"{attacked.unit.capitalize()} {attacked.positions[row]}"
             yield Disagreement(
-                f"{attacked.unit.capitalize()} {attacked.positions[row]}",
-                attacked.labels[row],
-                loser.title,
-                winner.title,
-                " | ".join(attacked.texts[row]),
-                " | ".join(edits[0]) if edits else None,
+                place, attacked.labels[row], loser.title, winner.title, original, edited
             )

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from floodingx_ext.robustness._attacked import CLEAN, MARGIN, AttackedModel, Texts
-from floodingx_ext.robustness._edits import changed_share
+from floodingx_ext.robustness._attacked import CLEAN, MARGIN, AttackedModel
+from floodingx_ext.robustness._changes import changed_share
 from floodingx_ext.robustness._metrics import calibration_error
+from floodingx_ext.robustness._outcomes import Texts
 from floodingx_ext.robustness._targets import Targets
 from floodingx_ext.robustness._victim import Victim, output_indices
 
@@ -18,7 +19,7 @@ def pooled_texts(
 ) -> list[list[Texts]]:
     """A failed attack's best attempt obeys the same limits, and may well fool another model."""
     pool: list[dict[Texts, None]] = [{} for _ in rows]
-    for attack in (attack for model in models for attack in model.attacks.values()):
+    for attack in (attack for model in models for attack in model.searches.values()):
         for texts, row, record in zip(pool, rows, attack.records, strict=True):
             if record["adversarial"] is not None:
                 texts[targets.edited_texts(row, record)] = None
@@ -36,25 +37,27 @@ def tried_on(
     examples = targets.examples.take(rows)
     indices = output_indices(targets.examples, victim, targets.label_map, targets.usual_order)
     fooling: dict[int, list[Texts]] = defaultdict(list)
-    for attack in model.attacks.values():
+    for attack in model.searches.values():
         for index, record in enumerate(attack.records):
             if record["outcome"] == "succeeded":
                 fooling[index].append(targets.edited_texts(rows[index], record))
-    survivors = dataclasses.replace(model, fooling={}).right[MARGIN]
+    survivors = dataclasses.replace(model, fooling={}).right.get(MARGIN, [])
     tried = [(i, texts) for i, survives in enumerate(survivors) if survives for texts in pool[i]]
-    answers = victim.logits_of_many([texts for _, texts in tried]).argmax(1).tolist()
+    answers = victim.logits([texts for _, texts in tried]).argmax(1).tolist()
     for (index, texts), answer in zip(tried, answers, strict=True):
-        if answer != indices[examples.labels[index]]:
+        label = indices[examples.labels[index]]
+        if answer != label and victim.wrong_answer(texts, label) is not None:
             fooling[index].append(texts)
 
     def share(index: int, texts: Texts) -> float:
         columns = slice(None) if (c := targets.column) is None else slice(c, c + 1)
-        return changed_share(" ".join(examples.texts[index][columns]), " ".join(texts[columns]))
+        seen = victim.seen_part(examples.texts[index])
+        return changed_share(" ".join(seen[columns]), " ".join(texts[columns]))
 
     ranked = {i: sorted(found, key=lambda t, i=i: (share(i, t), t)) for i, found in fooling.items()}  # type: ignore[misc]
     model = dataclasses.replace(model, fooling=ranked)
     changed = [share(index, found[0]) for index, found in ranked.items()]
-    confidence = victim.logits_of_many(examples.texts).double().softmax(1).amax(1).tolist()
+    confidence = victim.logits(examples.texts).double().softmax(1).amax(1).tolist()
     return model, {
         "accuracy": {name: 100 * statistics.fmean(right) for name, right in model.right.items()},
         "confidence": 100 * statistics.fmean(confidence),

@@ -1,22 +1,19 @@
 """Finds and loads what an attack needs, and says how to get what is missing."""
 
+import importlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import nltk
 import numpy
 import torch
 
+from floodingx_ext._edits import WordNet, find_wordnet
 from floodingx_ext._utils import install_advice
 from floodingx_ext.robustness._attacks import ATTACKS, SUBSTITUTES, AttackSettings, ResourcePaths
-from floodingx_ext.robustness._textattack import encoders
-from floodingx_ext.robustness._textattack.library import textattack, tuned
-from floodingx_ext.robustness._textattack.wordnet import WordNet
 
 _USE_ADDRESS = "https://tfhub.dev/google/universal-sentence-encoder"
-_DEBIAN_WORDNET = Path("/usr/share/wordnet")
 _NLTK_NEEDS = {"textfooler": "tagger", "bert-attack": "stopwords", "textbugger": "stopwords"}
 
 # What each resource is, and the way to get it.
@@ -43,7 +40,7 @@ _ADVICE = {
     "wordnet": (
         "WordNet",
         "Run: python -m nltk.downloader wordnet, or apt install wordnet-base. Or pass --wordnet "
-        "with a folder that holds data.noun.",
+        "with a folder that holds data.noun. The attack one-typo needs no resource.",
     ),
     "masked_lm": ("The masked language model", "Pass --masked-lm with a hub name or a folder."),
     "encoder": ("The sentence encoder", "Pass --encoder with a hub name or a folder."),
@@ -73,8 +70,7 @@ class Resources:
             ):
                 continue  # no download for an attack that cannot start
             try:
-                with tuned(paths.nltk_data):
-                    self._loaded[need] = getattr(self, f"_load_{need}")()
+                self._loaded[need] = getattr(self, f"_load_{need}")()
             except Exception as error:  # five libraries, with no base class in common
                 causes[need] = next(
                     filter(None, (s.strip(" *") for s in str(error).splitlines())), ""
@@ -94,43 +90,35 @@ class Resources:
         if not len(words) <= min(len(vectors), len(neighbours)):
             raise ValueError(f"{folder} lists more words than it has vectors or neighbours")
         by_index = {index: word for word, index in words.items()}
-        return textattack.shared.WordEmbedding(vectors, words, by_index, neighbours)
+        return _searching().textattack.shared.WordEmbedding(vectors, words, by_index, neighbours)
 
     def _load_tagger(self) -> None:
-        nltk.pos_tag(["word"], tagset="universal")
+        with _searching().tuned(self.paths.nltk_data):
+            _searching().nltk.pos_tag(["word"], tagset="universal")
 
     def _load_stopwords(self) -> Any:
-        return nltk.corpus.stopwords.words("english")
+        with _searching().tuned(self.paths.nltk_data):
+            return _searching().nltk.corpus.stopwords.words("english")
 
-    def _load_use(self) -> encoders.Encode:
+    def _load_use(self) -> Any:
         location = str(self.paths.use or f"{_USE_ADDRESS}/{self.paths.use_version}")
+        encoders = _searching().encoders
         return encoders.remembering(encoders.universal_sentence_encoder(location))
 
     def _load_wordnet(self) -> WordNet:
-        folder = self.paths.wordnet
-        if folder is None:
-            for name in ("corpora/wordnet", "corpora/wordnet.zip/wordnet/"):
-                try:
-                    return _nltk_wordnet(nltk.data.find(name))
-                except LookupError:
-                    folder = _DEBIAN_WORDNET
-        assert folder is not None
-        return WordNet(lambda name: (folder / name).read_text(encoding="utf-8"))
+        return find_wordnet(self.paths.wordnet, self.paths.nltk_data)
 
-    def _load_masked_lm(self) -> encoders.MaskedLM:
-        return encoders.MaskedLM(self.paths.masked_lm, self._device)
+    def _load_masked_lm(self) -> Any:
+        return _searching().encoders.MaskedLM(self.paths.masked_lm, self._device)
 
-    def _load_encoder(self) -> encoders.Encode:
-        encode = encoders.mean_pooled_encoder(self.paths.encoder, self._device)
-        return encoders.remembering(encode)
+    def _load_encoder(self) -> Any:
+        encoders = _searching().encoders
+        return encoders.remembering(encoders.mean_pooled_encoder(self.paths.encoder, self._device))
 
 
-def _nltk_wordnet(pointer: Any) -> WordNet:
-    def read(name: str) -> str:
-        with pointer.join(name).open() as file:
-            return str(file.read(), "utf-8")
-
-    return WordNet(read)
+def _searching() -> Any:
+    """Import TextAttack only for the attacks that need it."""
+    return importlib.import_module(f"{__package__}._textattack")
 
 
 def _missing(causes: dict[str, str], users: dict[str, list[str]]) -> str:

@@ -1,0 +1,185 @@
+"""One attack on a sample of examples, into a folder of its own."""
+
+import contextlib
+import dataclasses
+import itertools
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from floodingx_ext._runs import Progress, versions
+from floodingx_ext.robustness._attack_folder import AttackFolder
+from floodingx_ext.robustness._attacks import ATTACKS, EXACT, AttackSettings
+from floodingx_ext.robustness._exact import EveryEdit
+from floodingx_ext.robustness._metrics import summarise
+from floodingx_ext.robustness._outcomes import Example, Outcome
+from floodingx_ext.robustness._resources import Resources
+from floodingx_ext.robustness._targets import BOTH, Targets
+from floodingx_ext.robustness._victim import Victim, output_indices
+from floodingx_ext.robustness._warnings import warnings_on
+
+if TYPE_CHECKING:
+    from floodingx_ext.robustness._textattack import Search
+
+_ROWS_TO_CHECK = (200, 1000)  # a warning on the first must hold on the second
+_LEAST_SHARE_WITH_EDITS = 0.25
+_SATURATED = 1 - 1e-6
+
+
+def _attacker(
+    settings: AttackSettings, resources: Resources, targets: Targets
+) -> "EveryEdit | Search":
+    if settings.attack in EXACT:
+        return EveryEdit(settings.attack, resources, targets.column)
+    from floodingx_ext.robustness._textattack import Search
+
+    return Search(settings, resources, targets.column)
+
+
+def why_no_figure(settings: AttackSettings, resources: Resources, targets: Targets) -> str | None:
+    """Where an attack finds nothing to edit, any model would seem to withstand it."""
+    attacker, rows = (
+        _attacker(settings, resources, targets),
+        targets.order(0, True)[: _ROWS_TO_CHECK[0]],
+    )
+    enough = max(int(_LEAST_SHARE_WITH_EDITS * len(rows)), 1)
+    editable = (row for row in rows if attacker.can_edit(targets.examples.texts[row]))
+    if (found := len(list(itertools.islice(editable, enough)))) == enough:
+        return None
+    return (
+        f"{ATTACKS[settings.attack].title} gives no figure: in {len(rows) - found} of {len(rows)} "
+        "texts, it finds no word to edit. Synonyms exist for English only."
+    )
+
+
+def with_figures(
+    attacks: Sequence[AttackSettings], resources: Resources, targets: Targets
+) -> tuple[list[AttackSettings], list[str]]:
+    """Return the attacks that apply to these texts, and why the others do not."""
+    causes = {
+        a.attack: why_no_figure(a, resources, targets)
+        for a in attacks
+        if not ATTACKS[a.attack].twin_of
+    }
+    causes |= {
+        a.attack: causes[twin] if twin in causes else why_no_figure(a, resources, targets)
+        for a in attacks
+        if (twin := ATTACKS[a.attack].twin_of)
+    }
+    notes = list(dict.fromkeys(filter(None, causes.values())))
+    if all(causes.values()):
+        raise ValueError(" ".join(notes))
+    return [attack for attack in attacks if not causes[attack.attack]], notes
+
+
+@dataclasses.dataclass(frozen=True)
+class AttackRun:
+    victim: Victim
+    targets: Targets
+    settings: AttackSettings
+    resources: Resources
+
+    def run(self, count: int, output: Path, overwrite: bool = False) -> dict[str, Any]:
+        """Attack those of ``count`` examples that ``output`` lacks, and return the result."""
+        examples, victim = self.targets.examples, self.victim
+        indices = output_indices(examples, victim, self.targets.label_map, self.targets.usual_order)
+        rows = self.targets.order(self.settings.seed, self.settings.shuffle)[:count]
+        attacker, folder = (
+            _attacker(self.settings, self.resources, self.targets),
+            AttackFolder(output),
+        )
+        with folder.locked():
+            description = self._describe(indices, attacker.description)
+            records = folder.begin(description, overwrite)[: len(rows)]
+            warnings, notes = self._check_answers(indices)
+            with contextlib.closing(Progress(len(rows), len(records), True, "example")) as progress:
+                if records:
+                    progress.say(f"{len(records)} of {len(rows)} examples are already done.")
+                due = rows[len(records) :]
+                given = [
+                    Example(examples.texts[r], indices[examples.labels[r]], examples.where(r))
+                    for r in due
+                ]
+                with contextlib.closing(attacker.attack(victim, given)) as outcomes:
+                    for row, example, outcome in zip(due, given, outcomes, strict=False):
+                        records.append(self._record(row, example, outcome))
+                        folder.add(records[-1])
+                        progress.advance()
+            if cut := sum(victim.seen_part(t) != t for t in examples.take(rows).texts):
+                limit = victim.scorer.max_length
+                notes.append(f"The model sees only the first {limit} tokens of {cut} of the texts.")
+            seconds = round(sum(record["seconds"] for record in records), 3)
+            result = {
+                **summarise(records),
+                "seconds": seconds,
+                "warnings": warnings,
+                "notes": notes,
+            }
+            result |= {"edit_set": attacker.description.get("edit_set")}
+            folder.finish(records, result)
+        return result
+
+    def _describe(self, indices: dict[str, int], edit_set: dict[str, Any]) -> dict[str, Any]:
+        examples, column = self.targets.examples, self.targets.column
+        return {
+            "model": self.victim.name,
+            "settings": {
+                **self.settings.applicable(self.resources.paths),
+                **edit_set,
+                "column": BOTH if column is None else column + 1,
+                "label_map": {
+                    examples.as_stored(label): self.victim.classes[i]
+                    for label, i in indices.items()
+                },
+            },
+            "attacked_column": self.targets.column_name,
+            "max_length": self.victim.scorer.max_length,
+            "data": examples.describe(),
+            "sha256": {"weights": self.victim.scorer.fingerprint, "rows": examples.fingerprint()},
+            "versions": versions(*() if edit_set else ("textattack", "nltk")),
+        }
+
+    def _check_answers(self, indices: dict[str, int]) -> tuple[list[str], list[str]]:
+        """Return the warnings that make the figures say nothing, and lesser notes."""
+        rows = self.targets.order(self.settings.seed, True)
+        for count in _ROWS_TO_CHECK:
+            chosen = self.targets.examples.take(rows[:count])
+            logits = self.victim.remembered(chosen.texts)
+            truth = [indices[label] for label in chosen.labels]
+            if not (warnings := warnings_on(truth, logits.argmax(1).tolist(), self.victim.classes)):
+                break
+        for warning in set(warnings) - self.victim.warnings_given:
+            print(f"Warning: {warning}", file=sys.stderr)
+        self.victim.warnings_given.update(warnings)
+        name = self.settings.attack
+        if (
+            name in EXACT
+            or ATTACKS[name].twin_of
+            or logits.softmax(1).amax(1).median() < _SATURATED
+        ):
+            return warnings, []
+        return warnings, [
+            "Warning: Most of the model's probabilities round to 0 or 1, which leaves this search "
+            f"nothing to steer by. Trust the exact attacks and {name}-margin instead."
+        ]
+
+    def _record(self, row: int, example: Example, outcome: Outcome) -> dict[str, Any]:
+        column = self.targets.column
+        attacked = slice(None) if column is None else slice(column, column + 1)
+        record = {
+            "row": self.targets.examples.positions[row],
+            "outcome": outcome.name,
+            "label": self.victim.classes[example.label],
+            "answer": self.victim.classes[outcome.answer],
+            "queries": outcome.queries,
+            "original": "\n".join(outcome.original[attacked]),
+            "adversarial": outcome.adversarial and "\n".join(outcome.adversarial[attacked]),
+            "other_text": example.texts[1 - column]
+            if column is not None and len(example.texts) == 2
+            else None,
+            "seconds": round(outcome.seconds, 3),
+        }
+        if column is None:
+            record["adversarial_texts"] = list(outcome.adversarial or outcome.original)
+        return record

@@ -1,0 +1,86 @@
+"""The step that follows from a verdict, as a sentence and a command."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from floodingx_ext._options import Parsed
+from floodingx_ext._runs import call_text
+from floodingx_ext.data import DataSource
+from floodingx_ext.finetune import ENOUGH_REVERSED_STEPS, Settings
+from floodingx_ext.robustness._attacked import AttackedModel
+from floodingx_ext.robustness._judge import Comparison
+from floodingx_ext.robustness._options import AttackPlan, TrainingPlan
+
+_ENOUGH_SEEDS = 3
+_METHODS_TO_TRY = ("freelb", "label-smoothing", "pgd")
+
+
+@dataclasses.dataclass(frozen=True)
+class Advisor:
+    parsed: Parsed
+    source: DataSource
+    output: Path
+    given_models: Sequence[Any]  # empty where compare trained them
+
+    def _call(self, **changes: Any) -> str:
+        """The same folder keeps what is done, so only the new part has to run."""
+        files = {"file": self.source.file, "validation_file": self.source.validation_file}
+        options = {**self.parsed.without(["overwrite"]).given, **changes}
+        return call_text("compare", files, options, self.given_models)
+
+    def _longer(self) -> str:
+        epochs = 3 * self.parsed.make(Settings).epochs
+        beside = self.output.resolve() if self.output.name in ("", "..") else self.output
+        return self._call(epochs=epochs, output=beside.with_name(f"{beside.name}-{epochs}-epochs"))
+
+    def _train_anew(self, model: AttackedModel) -> str:
+        stored = model.description["source"] if model.description else {}
+        file = stored.get("file") or ("TRAINING_FILE" if not stored.get("dataset") else None)
+        options = {name: stored[name] for name in ("dataset", "data_dir") if stored.get(name)}
+        if model.description:
+            options["model"] = model.description["settings"]["model"]
+        return call_text("compare", {"file": file}, {**options, "methods": _METHODS_TO_TRY[:2]})
+
+    def next_step(
+        self,
+        comparisons: Sequence[Comparison],
+        models: Mapping[str, Sequence[AttackedModel]],
+        examples: int,
+    ) -> tuple[str, str]:
+        outcomes = {found.outcome for found in comparisons}
+        training, attacking = self.parsed.make(TrainingPlan), self.parsed.make(AttackPlan)
+        every = [model for seeds in models.values() for model in seeds]
+        if "void" in outcomes:
+            return self._after_void(every)
+        if "harder" not in outcomes and (more := max(c.more_examples or 0 for c in comparisons)):
+            return f"{more:,} more examples may settle it", self._call(examples=examples + more)
+        is_open = "harder" in outcomes or any(
+            c.outcome == "not shown" and max(c.gain_by_seed) > 0 for c in comparisons
+        )
+        if is_open and not self.given_models and len(seeds := training.seeds) < _ENOUGH_SEEDS:
+            seeds += tuple(range(max(seeds) + 1, max(seeds) + 1 + _ENOUGH_SEEDS - len(seeds)))
+            return "Add seeds, to judge the method and not one run's luck", self._call(seeds=seeds)
+        if "harder" in outcomes:
+            attacks = (*attacking.attacks, "mlm-swap")
+            return "Check the gain with other edits", self._call(
+                attacks=tuple(dict.fromkeys(attacks))
+            )
+        if self.given_models:
+            return "Try other training methods", self._train_anew(every[0])
+        if any(0 < model.reversed_steps < ENOUGH_REVERSED_STEPS for model in every):
+            return "Flooding has had little time to act, so train for longer", self._longer()
+        tried = {model.description["settings"]["method"] for model in every if model.description}
+        if method := next((method for method in _METHODS_TO_TRY if method not in tried), None):
+            return "Try another method", self._call(methods=(*training.methods, method))
+        return "Train for longer", self._longer()
+
+    def _after_void(self, models: Sequence[AttackedModel]) -> tuple[str, str]:
+        if not self.given_models:
+            return "The training was too short to judge, so train for longer", self._longer()
+        flawed = next(model for model in models if model.flaws)
+        if any("--label-map" in flaw for flaw in flawed.flaws):
+            command = self._call(label_map=(("LABEL", "CLASS"),), overwrite=True)
+            return "Match each label of the data to a class of the model", command
+        return f"{flawed.title} cannot be judged as it is, so train anew", self._train_anew(flawed)

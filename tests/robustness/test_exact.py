@@ -1,0 +1,285 @@
+"""The exact attacks, any classifier, and the flags for CI, on answers that are known."""
+
+import copy
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pandas
+import pytest
+import torch
+import transformers
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import FixedThresholdClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.svm import LinearSVC
+
+from floodingx_ext import _edits
+from floodingx_ext.__main__ import main
+from floodingx_ext.robustness import attack, compare
+from floodingx_ext.robustness._attack_folder import AttackFolder
+from floodingx_ext.robustness._victim import Victim
+from tests.finetune.helpers import SIZES, VOCABULARY, make_rows, save_tokenizer, write_rows
+from tests.reference import run_python
+from tests.robustness.test_compare import ROWS, WordSums, options, tokenizer  # noqa: F401
+
+# ruff: noqa: F811
+
+CPU = torch.device("cpu")
+
+
+def frame(*rows):
+    return pandas.DataFrame(rows, columns=["text", "label"])
+
+
+def records(result, name):
+    return AttackFolder(result.output / name).records()
+
+
+def keyword_rule(*keywords):
+    def rule(texts):
+        counts = [sum(word in keywords for word in text.split()) for text in texts]
+        return [{"neg": 0.5, "pos": count} for count in counts]
+
+    return rule
+
+
+# One typo destroys a lone keyword, and never two. It creates none.
+COUNTED = frame(
+    *[("a splendid film", "pos")] * 3,
+    *[("splendid and splendid", "pos")] * 2,
+    *[("a tedious film", "neg")] * 4,
+    ("a wonderful film", "pos"),
+)
+
+
+def test_a_keyword_rule_by_hand(options):
+    result = attack(keyword_rule("splendid"), COUNTED, attack="one-typo", **options)
+    found = result["one-typo"]
+    assert (found["failed"], found["succeeded"], found["skipped"]) == (6, 3, 1)
+    assert (result.accuracy, found["edit_set"]) == (60, _edits.VERSION)
+    for record in records(result, "one-typo"):
+        if record["outcome"] == "failed":
+            assert record["queries"] == 1 + len(_edits.typos(record["original"]))
+    again = attack(keyword_rule("film"), COUNTED, attack="one-typo", **options)
+    assert again["one-typo"]["skipped"] == 6  # another function never resumes the first one's work
+
+
+@pytest.mark.parametrize("length", [6, 40])
+def test_the_figure_is_that_of_trying_each_edit_alone(trained, tokenizer, options, length):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(trained).eval()
+    tokenizer.model_max_length = length
+    wordnet = _edits.find_wordnet(Path(options["wordnet"]), None)
+    sets = {"one-typo": _edits.typos, "one-synonym": lambda text: _edits.synonyms(text, wordnet)}
+    result = attack(model, ROWS[:16], tokenizer=tokenizer, attack=list(sets), **options)
+
+    def answer(text):
+        inputs = tokenizer(text, truncation=True, return_tensors="pt")
+        return model.config.id2label[model(**inputs).logits.argmax().item()]
+
+    for name, edits_of in sets.items():
+        for record in records(result, name):
+            texts = [
+                record["original"],
+                *(e.apply(record["original"]) for e in edits_of(record["original"])),
+            ]
+            survives = all(answer(text) == record["label"] for text in texts)
+            assert survives == (record["outcome"] == "failed")
+    assert all(found["failed"] and found["succeeded"] for found in result.values())
+
+
+def test_a_models_exact_figure_is_the_same_in_any_company(options):
+    rules = [keyword_rule("splendid"), keyword_rule("splendid", "wonderful"), keyword_rule("a")]
+    rows = pandas.concat([COUNTED] * 4)
+    for company in (rules[:2], rules[::2], rules):
+        verdict = compare(rows, models=company, attacks=["one-typo", "char-edit"], **options)
+        assert verdict.figures["Model 1"][0]["accuracy"]["exact"] == 60
+    assert repr(verdict).startswith("Model 1 is right on 90.0% of the examples, and on 60.0% under")
+    assert "a [splendid -> " in repr(verdict)
+    assert repr(verdict).endswith(verdict.next_command)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        LogisticRegression(),
+        LinearSVC(),
+        FixedThresholdClassifier(LogisticRegression(), threshold=0.8),
+    ],
+)
+def test_a_scikit_learn_pipeline_is_judged_by_its_own_predictions(options, head):
+    model = make_pipeline(CountVectorizer(), head).fit(ROWS.text, ROWS.label)
+    result = attack(model, ROWS[:12], attack=["one-typo", "char-edit"], **options)
+    for name in result:
+        assert result[name]["succeeded"]
+        for record in records(result, name):
+            assert model.predict([record["adversarial"] or record["original"]]) == record["answer"]
+
+
+def test_a_transformers_pipeline_with_or_without_code_of_its_own(trained, options):
+    class Swapping(transformers.TextClassificationPipeline):
+        def preprocess(self, inputs, **more):
+            return super().preprocess(inputs.replace("good", "bad"), **more)
+
+    stock = transformers.pipeline("text-classification", str(trained), device="cpu")
+    own, rows = Swapping(model=stock.model, tokenizer=stock.tokenizer, device="cpu"), ROWS[:12]
+    found = [
+        attack(m, rows, attack="one-typo", overwrite=True, **options) for m in (trained, stock, own)
+    ]
+    assert found[0]["one-typo"]["aua"] == found[1]["one-typo"]["aua"]
+    assert found[2]["one-typo"]["skipped"] == rows.text.str.contains("good").sum() > 0
+
+
+@pytest.mark.parametrize(
+    "scores", [lambda t: [1] * len(t), lambda t: ["pos"] * len(t), lambda t: None]
+)
+def test_a_function_that_gives_no_scores_is_named(options, scores):
+    with pytest.raises(ValueError, match="one score for each of two or more classes"):
+        attack(scores, COUNTED, attack="one-typo", **options)
+
+
+def test_a_success_must_fool_the_model_on_that_text_alone(options):
+    def by_batch(texts):
+        return [[0.0, 1.0] if len(texts) == 1 else [1.0, 0.0]] * len(texts)
+
+    with pytest.raises(ValueError, match="wrongly in a batch, but rightly alone"):
+        attack(by_batch, COUNTED.assign(label=1), attack="one-typo", **options)
+
+
+def test_padding_on_the_left_changes_no_score(tokenizer):
+    config = transformers.GPT2Config(len(VOCABULARY), 40, 16, 1, 2, initializer_range=0.5)
+    model = transformers.GPT2ForSequenceClassification(config).eval()
+    tokenizer.padding_side = "left"
+    rows = [(text,) for text, _ in make_rows(12)]
+    alone = [model(**tokenizer(*row, return_tensors="pt")).logits for row in rows]
+    torch.testing.assert_close(Victim(model, CPU, tokenizer).logits(rows), torch.cat(alone))
+
+
+def test_roberta_is_cut_to_the_positions_that_it_has(tokenizer):
+    config = transformers.RobertaConfig(vocab_size=len(VOCABULARY), pad_token_id=1, **SIZES)
+    tokenizer.model_max_length = 10**30
+    victim = Victim(transformers.RobertaForSequenceClassification(config), CPU, tokenizer)
+    assert (victim.scorer.max_length, victim.logits([("good " * 600,)]).shape) == (38, (1, 2))
+
+
+def test_saved_models_that_are_not_what_loads_are_refused(trained, tmp_path):
+    class Deeper(transformers.BertForSequenceClassification):
+        def __init__(self, config):
+            super().__init__(config)
+            self.extra = torch.nn.Linear(2, 2)
+
+    config = transformers.AutoConfig.from_pretrained(trained)
+    several = copy.deepcopy(config)
+    several.problem_type = "multi_label_classification"
+    stock = transformers.BertForSequenceClassification
+    for number, (model, message) in enumerate(
+        [
+            (Deeper(config), r"extra\.bias.*its own class"),
+            (stock(several), "multi label"),
+            (stock(config), "no tokenizer"),
+        ]
+    ):
+        model.save_pretrained(folder := tmp_path / str(number))
+        if number < 2:
+            save_tokenizer(folder)
+        with pytest.raises(ValueError, match=message):
+            Victim(folder, CPU)
+
+
+def test_searches_leave_markup_and_typographic_contractions(options):
+    texts = ["the film\u2019s plot", "<film very>plot &very;", "plot<cast />"]
+    seen = []
+
+    def rule(texts):
+        seen.extend(texts)
+        return [[0.0, 1.0]] * len(texts)
+
+    attack(
+        rule, frame(*((text, 1) for text in texts)), attack=["wordnet-swap", "one-typo"], **options
+    )
+    assert len(seen) > 20
+    assert all(
+        any(part in text for part in ("film\u2019s", "<film very>", "<cast />")) for text in seen
+    )
+
+
+def test_russian_gets_typos_and_no_figure_for_synonyms(options):
+    rows = frame(("прекрасный фильм", "pos"), ("скучный фильм", "neg"))
+    result = attack(
+        keyword_rule("прекрасный"),
+        rows,
+        attack=["one-typo", "one-synonym", "wordnet-swap"],
+        **options,
+    )
+    assert (list(result), result.accuracy, len(result.notes)) == (["one-typo"], 50, 2)
+    with pytest.raises(ValueError, match="no word to edit"):
+        attack(keyword_rule("прекрасный"), rows, attack="wordnet-swap", **options)
+
+
+def test_words_past_the_cut_use_up_no_query(tokenizer, options):
+    tokenizer.model_max_length, short = 8, "the film was a very plot"
+    model, given = (
+        WordSums({"film": 2.0, "[SEP]": -1.0}),
+        {"attack": "wordnet-swap", "query_budget": 20},
+    )
+    rows = frame((short, "pos"), (short + " cast" * 400, "pos"))
+    result = attack(model, rows, tokenizer=tokenizer, **given, **options)
+    one, other = ({**record, "row": 0, "seconds": 0} for record in records(result, "wordnet-swap"))
+    assert (one, one["outcome"]) == (other, "succeeded")
+    assert "first 8 tokens of 1 of the texts" in repr(result)
+
+
+def test_a_search_on_saturated_probabilities_warns(tokenizer, options):
+    model = WordSums({"film": 2.0, "[SEP]": -1.0}, scale=1000)
+    result = attack(model, ROWS[:4], tokenizer=tokenizer, attack="wordnet-swap", **options)
+    assert "nothing to steer by" in repr(result)
+
+
+def test_a_label_with_two_classes_is_refused(floodingx, trained):
+    flags = ["--label-map", "no=A", "no=B", "yes=C"]
+    assert "gives 'no' both 'A' and 'B'" in floodingx("attack", trained, *flags, fails=True)
+
+
+def test_the_exact_attacks_run_without_textattack(trained, options, tmp_path):
+    program = (
+        "import sys; sys.modules['textattack'] = None; from floodingx_ext._cli import main; main()"
+    )
+    flags = [f"--wordnet={options['wordnet']}", f"--output={tmp_path}", "--json"]
+    result = run_python("-c", program, "attack", trained, *flags)
+    assert list(json.loads(result.stdout)["attacks"]) == ["one-typo", "one-synonym"], result.stderr
+
+
+def test_the_checks_for_ci_and_the_next_command(trained, options, tmp_path, capsys):
+    write_rows(tmp_path / "test.csv", 40, seed=7)
+    shutil.copytree(trained, "stuck")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(trained)
+    model.classifier.bias.data[1] += 100
+    model.save_pretrained("stuck")
+
+    def run(*words):
+        status = main([*map(str, words), "--file=test.csv", "--device=cpu", "--json"])
+        return status, json.loads(capsys.readouterr().out or "null")
+
+    status, printed = run("attack", trained, "--attack=one-typo")
+    least = f"--min-accuracy={printed['accuracy']}"
+    assert (status, run("attack", trained, "--attack=one-typo", least)[0]) == (0, 0)
+    assert run("attack", trained, "--attack=one-typo", "--min-accuracy=100")[0] == 3
+    assert run("attack", "stuck", "--attack=one-typo", "--min-accuracy=0")[0] == 3
+    gated = ["--attacks=one-typo", "--fail-if-easier", least]
+    assert run("compare", trained, trained, *gated)[0] == 0
+    status, printed = run("compare", trained, "stuck", *gated)
+    assert (status, printed["comparisons"][0]["outcome"]) == (3, "void")
+    assert printed == json.loads((tmp_path / "runs/model-vs-stuck/verdict.json").read_text())
+    assert run("compare", trained, "absent", *gated) == (1, None)
+
+
+def test_a_void_verdict_ends_in_a_command_that_runs(floodingx, small_model, options, tmp_path):
+    rows = write_rows(tmp_path / "rows.csv")
+    verdict = compare(
+        rows, model=small_model, epochs=1, level=0.01, attacks="one-typo", device="cpu"
+    )
+    assert verdict.comparisons[0].outcome == "void"
+    floodingx(*shlex.split(verdict.next_command)[1:])
+    assert (tmp_path / "runs/rows-compare-3-epochs/verdict.json").is_file()
