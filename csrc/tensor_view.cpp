@@ -9,11 +9,18 @@ namespace {
 
 using StorageQuery = int32_t (*)(const void* tensor, int64_t* out);
 
+// Where a TensorImpl holds its dispatch keys, and which of their bits marks a negated view.
+struct KeySet {
+  int word = -1;
+  uint64_t negated = 0;
+};
+
 // The handles are never released: they must outlive the interpreter's teardown.
 struct {
   const dlpack::ExchangeApi* exchange = nullptr;
   py::handle tensor_type, parameter_type, is_neg, grad_fn;
   StorageQuery storage_size = nullptr, storage_offset = nullptr;
+  KeySet key_set;
 } api;
 
 // The C ABI takes the at::Tensor that follows the Python object's header.
@@ -24,6 +31,45 @@ bool payload_is_where_expected(const py::module_& torch) {
   uintptr_t implementation;
   std::memcpy(&implementation, payload_of(probe), sizeof implementation);
   return py::int_(implementation).equal(py::getattr(probe, "_cdata", py::none()));
+}
+
+uint64_t word_of_implementation(py::handle tensor, int word) {
+  const char* implementation;
+  uint64_t bits;
+  std::memcpy(&implementation, payload_of(tensor), sizeof implementation);
+  std::memcpy(&bits, implementation + 8 * word, sizeof bits);
+  return bits;
+}
+
+// Tensor.is_neg hands over the GIL, and so costs as much as all other questions together. The
+// keys are read directly instead if two probes both show them at one place.
+KeySet find_key_set(const py::module_& torch) {
+  constexpr int kWords = 24;  // a TensorImpl has more
+  try {
+    const py::object plain = torch.attr("empty")(1, py::arg("device") = "cpu");
+    const py::object base = plain.attr("view")(1), negated = torch.attr("_neg_view")(plain);
+    const auto keys_of = [&](py::handle tensor) {
+      return torch.attr("_C").attr("_dispatch_keys")(tensor).attr("raw_repr")().cast<uint64_t>();
+    };
+    const uint64_t usual = keys_of(base), marked = keys_of(negated), bit = marked & ~usual;
+    for (int word = 0; bit != 0 && (bit & (bit - 1)) == 0 && word < kWords; ++word) {
+      if (word_of_implementation(base, word) == usual &&
+          word_of_implementation(negated, word) == marked) {
+        return {word, bit};
+      }
+    }
+  } catch (const py::error_already_set&) {  // a torch without those private names
+  }
+  return {};
+}
+
+bool is_negated(py::handle tensor) {
+  if (api.key_set.word >= 0)
+    return word_of_implementation(tensor, api.key_set.word) & api.key_set.negated;
+  const auto negated =
+      py::reinterpret_steal<py::object>(PyObject_CallOneArg(api.is_neg.ptr(), tensor.ptr()));
+  if (!negated) throw py::error_already_set();
+  return negated.ptr() != Py_False;
 }
 
 struct Storage {
@@ -93,17 +139,14 @@ void connect_tensors(const py::module_& torch, uintptr_t storage_size, uintptr_t
   const bool direct = storage_size && storage_offset && payload_is_where_expected(torch);
   api.storage_size = direct ? reinterpret_cast<StorageQuery>(storage_size) : nullptr;
   api.storage_offset = direct ? reinterpret_cast<StorageQuery>(storage_offset) : nullptr;
+  api.key_set = direct ? find_key_set(torch) : KeySet{};
 }
 
 std::optional<TensorView> view_of(py::handle tensor) {
   // A subclass may keep its values anywhere.
   const py::handle type = py::type::handle_of(tensor);
   if (!type.is(api.tensor_type) && !type.is(api.parameter_type)) return std::nullopt;
-
-  const auto negated =
-      py::reinterpret_steal<py::object>(PyObject_CallOneArg(api.is_neg.ptr(), tensor.ptr()));
-  if (!negated) throw py::error_already_set();
-  if (negated.ptr() != Py_False) return std::nullopt;
+  if (is_negated(tensor)) return std::nullopt;
 
   dlpack::Tensor raw;
   if (api.exchange->borrow_tensor(tensor.ptr(), &raw) != 0) {

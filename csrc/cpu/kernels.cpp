@@ -72,6 +72,8 @@ struct Tile {
   // One core reads faster from four places than from two, so one or two rows are read as two
   // halves side by side. The second set of sums also hides the latency of a multiply-add.
   static constexpr int kHalves = kInputs <= 2 ? 2 : 1;
+  // A tile with little arithmetic gets through its rows sooner.
+  static constexpr int64_t kAhead = (kSums <= 4 ? 2 : 1) * kStreamAhead;
   static constexpr int64_t kRun = kRunTerms * kLanes;
 
   static FX_INLINE Vector fetch(const T* line, int index, double scale) {
@@ -117,7 +119,7 @@ struct Tile {
           prefetch(upcoming.second, at * kHalves * sizeof(T));
         } else {
           FX_UNROLL for (int i = 0; i < kHalves * kInputs; ++i) {
-            prefetch(inputs[i / kInputs][i % kInputs] + at, kStreamAhead);
+            prefetch(inputs[i / kInputs][i % kInputs] + at, kAhead);
           }
         }
         FX_UNROLL for (int index = 0; index < kStep / kLanes; ++index) {
@@ -194,6 +196,88 @@ void products_of(const Block& block, int64_t leading, double* sums) {
     }
   }
 }
+
+// Products of more rows than one tile holds, in float32 runs. All rows advance together, a few
+// vectors at a time, so that memory sees the steady streams of a plain read. Four rows wait in
+// registers while the earlier ones pass by, and the sums live in the L1 cache.
+template <class T>
+class Abreast {
+ public:
+  // With more float32 rows, memory serves them faster a chunk at a time, as in products_of.
+  static constexpr int kMost = 32 / sizeof(T);
+
+  static __attribute__((noinline)) void add(const Block& block, double* sums) {
+    const int64_t count = block.count, padded = (count + 3) / 4 * 4;
+    const int64_t size = padded * (padded + 1) / 2;
+    Floats runs[kMost * (kMost + 1) / 2];
+    Doubles totals[kMost * (kMost + 1) / 2];
+    for (int64_t s = 0; s < size; ++s) runs[s] = Floats{}, totals[s] = Doubles{};
+    const T* rows[kMost];  // the last one also fills up its four
+    for (int64_t r = 0; r < padded; ++r) {
+      rows[r] = static_cast<const T*>(block.rows[smaller(r, count - 1)].data);
+    }
+    const auto close_run = [&] {
+      for (int64_t s = 0; s < size; ++s) totals[s] += fold(runs[s]), runs[s] = Floats{};
+    };
+    const int64_t whole = block.length / kStep * kStep;
+    for (int64_t at = 0; at < whole; close_run()) {
+      for (const int64_t end = smaller(at + kRunTerms * kFloatLanes, whole); at < end;
+           at += kStep) {
+        step(rows, padded, at, runs);
+      }
+    }
+    if (whole < block.length) {
+      T last[kMost][kStep];
+      for (int64_t r = 0; r < padded; ++r) {
+        __builtin_memset(last[r], 0, sizeof last[r]);
+        __builtin_memcpy(last[r], rows[r] + whole, (block.length - whole) * sizeof(T));
+        rows[r] = last[r];
+      }
+      step(rows, padded, 0, runs);
+      close_run();
+    }
+    const Doubles* total = totals;
+    for (int64_t i = 0; i < padded; i += 4) {
+      for (int64_t j = 0; j < i + 4; ++j) {
+        for (int64_t r = j > i ? j : i; r < i + 4; ++r, ++total) {
+          if (r < count) entry(sums, block.rows + j, block.rows + r) += sum_of(*total);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kVectors = kVectorBytes == 64 ? 4 : 2;  // of four rows: half the registers
+  static constexpr int kStep = kVectors * kFloatLanes;
+  static constexpr int64_t kAhead = kStreamAhead / sizeof(T);  // bytes
+
+  static FX_INLINE void step(const T* const* rows, int64_t count, int64_t at, Floats* sums) {
+    for (int64_t i = 0; i < count; i += 4) {
+      Floats x[4][kVectors];
+      FX_UNROLL for (int v = 0; v < kVectors; ++v) {
+        FX_UNROLL for (int r = 0; r < 4; ++r) {
+          if (v * kFloatLanes * sizeof(T) % kCacheLine == 0)
+            prefetch(rows[i + r] + at + v * kFloatLanes, kAhead);
+          x[r][v] = load_in_any_order(rows[i + r] + at, v);
+        }
+      }
+      const auto add_product = [&](const Floats* a, const Floats* b)
+          __attribute__((always_inline)) {
+        Floats sum = *sums;
+        FX_UNROLL for (int v = 0; v < kVectors; ++v) sum += a[v] * b[v];
+        *sums++ = sum;
+      };
+      for (int64_t j = 0; j < i; ++j) {
+        Floats y[kVectors];
+        FX_UNROLL for (int v = 0; v < kVectors; ++v) y[v] = load_in_any_order(rows[j] + at, v);
+        FX_UNROLL for (int r = 0; r < 4; ++r) add_product(x[r], y);
+      }
+      FX_UNROLL for (int c = 0; c < 4; ++c) {
+        FX_UNROLL for (int r = c; r < 4; ++r) add_product(x[r], x[c]);
+      }
+    }
+  }
+};
 
 template <class T, Precision kPrecision>
 void squares_of(const Block& block, double* sums) {
@@ -346,7 +430,12 @@ void with_types(DType dtype, Precision precision, Body&& body) {
 
 void products(const Block& block, int64_t leading, Precision precision, double* sums) {
   with_types(block.dtype, precision, [&](auto element, auto kPrecision) {
-    products_of<decltype(element), kPrecision>(block, leading, sums);
+    using T = decltype(element);
+    if constexpr (kPrecision == Precision::kFloat32Runs) {
+      if (leading == block.count && 4 < block.count && block.count <= Abreast<T>::kMost)
+        return Abreast<T>::add(block, sums);
+    }
+    products_of<T, kPrecision>(block, leading, sums);
   });
 }
 

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kScratchValues = 1 << 19;  // 4 MB of partial sums
 // Many gradients leave room for few stripes, so tasks also split the gradients between them.
-constexpr int64_t kGradientsPerTask = 128;
+constexpr int64_t kGradientsPerTask = 128, kNormsPerTask = 16;
 constexpr int64_t kGradientsWorthPanels = 24;
 
 // Only long stripes keep the hardware prefetcher ahead, but a small job must still share out.
@@ -66,7 +66,9 @@ Precision Products::first_precision(DType dtype) const {
 }
 
 void Products::sum_matrices(const std::vector<int64_t>& matrices, bool second_pass) {
-  const int64_t count = operands_.count, tasks_per_stripe = ceil_div(count, kGradientsPerTask);
+  const int64_t count = operands_.count,
+                per_task = entries_ == Entries::kAll ? kGradientsPerTask : kNormsPerTask;
+  const int64_t tasks_per_stripe = ceil_div(count, per_task);
   std::vector<int64_t> stripes;
   for (int64_t matrix : matrices) {
     for (int64_t stripe = plan_.matrices[matrix].begin; stripe < plan_.matrices[matrix].end;
@@ -77,9 +79,9 @@ void Products::sum_matrices(const std::vector<int64_t>& matrices, bool second_pa
   }
   run_tasks(static_cast<int64_t>(stripes.size()) * tasks_per_stripe, value_count(operands_),
             [&](int64_t task) {
-              const int64_t first = task % tasks_per_stripe * kGradientsPerTask;
-              sum_task(stripes[task / tasks_per_stripe],
-                       {first, std::min(first + kGradientsPerTask, count)}, second_pass);
+              const int64_t first = task % tasks_per_stripe * per_task;
+              sum_task(stripes[task / tasks_per_stripe], {first, std::min(first + per_task, count)},
+                       second_pass);
             });
 
   for (int64_t matrix : matrices) {  // see Note [Stripes]

@@ -9,7 +9,7 @@
 namespace floodingx::cpu {
 namespace {
 
-constexpr int64_t kLongestChunk = 8192;
+constexpr int64_t kLongestChunk = 32768;     // every start of a row costs a wait for memory
 constexpr int64_t kScratchValues = 1 << 16;  // 512 KB a thread for the groups' sums
 constexpr int64_t kPadding = 16;
 
