@@ -1,5 +1,6 @@
-// The floor: loops that only move the bytes, on torch's threads. benchmarks/floor.py builds this
-// for the machine at hand, tries every variant and keeps the fastest.
+// The limits: loops that only move the bytes, or only multiply and add, on torch's threads.
+// benchmarks/floor.py builds this for the machine at hand, tries every variant and keeps the
+// fastest.
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
@@ -8,6 +9,13 @@
 namespace {
 
 using Line = uint64_t __attribute__((vector_size(32)));  // two make a cache line
+#if defined(__AVX512F__)
+using Floats = float __attribute__((vector_size(64)));
+#elif defined(__AVX__)
+using Floats = float __attribute__((vector_size(32)));
+#else
+using Floats = float __attribute__((vector_size(16)));
+#endif
 using Callback = void (*)(int64_t, int64_t, void*);
 using ParallelFor = int32_t (*)(int64_t, int64_t, int64_t, Callback, void*);
 
@@ -15,6 +23,7 @@ struct Job {
   const int64_t* pieces;  // address, bytes, and the address of a float32 sum or 0
   int64_t count;
   int variant;
+  int64_t sources = 1;
   std::atomic<int64_t> next{0};
   std::atomic<uint64_t> checksum{0};  // keeps the loads alive
 };
@@ -73,7 +82,80 @@ void drain(int64_t, int64_t, void* context) {
   job.checksum |= bits;
 }
 
+// What a weighted sum must move: `count` sources are read, and the sum is read and written back.
+template <int kAhead>
+void add_many(const float* const* sources, int64_t count, float* sum, int64_t size) {
+  constexpr int kLanes = sizeof(Floats) / 4;
+  int64_t at = 0;
+  for (; at + 32 <= size; at += 32) {
+    Floats totals[32 / kLanes], values;
+    std::memcpy(totals, sum + at, sizeof totals);
+    if (kAhead) __builtin_prefetch(sum + at + kAhead), __builtin_prefetch(sum + at + kAhead + 16);
+    for (int64_t g = 0; g < count; ++g) {
+      for (int i = 0; i < 32 / kLanes; ++i) {
+        if (kAhead && i * kLanes % 16 == 0)
+          __builtin_prefetch(sources[g] + at + i * kLanes + kAhead);
+        std::memcpy(&values, sources[g] + at + i * kLanes, sizeof values);
+        totals[i] += values;
+      }
+    }
+    std::memcpy(sum + at, totals, sizeof totals);
+  }
+  for (; at < size; ++at) {
+    for (int64_t g = 0; g < count; ++g) sum[at] += sources[g][at];
+  }
+}
+
+constexpr void (*kManyVariants[])(const float* const*, int64_t, float*, int64_t) = {
+    add_many<0>, add_many<128>, add_many<256>, add_many<512>};
+
+void drain_many(int64_t, int64_t, void* context) {
+  Job& job = *static_cast<Job*>(context);
+  for (int64_t i; (i = job.next++) < job.count;) {
+    const int64_t* piece = job.pieces + (2 + job.sources) * i;  // values, the sum, the sources
+    kManyVariants[job.variant](reinterpret_cast<const float* const*>(piece + 2), job.sources,
+                               reinterpret_cast<float*>(piece[1]), piece[0]);
+  }
+}
+
+// Twelve independent chains keep two units of latency 4 or 5 busy, and touch no memory.
+constexpr int kChains = 12;
+constexpr int64_t kRounds = 1 << 16;
+
+void drain_arithmetic(int64_t, int64_t, void* context) {
+  Job& job = *static_cast<Job*>(context);
+  const Floats factor = Floats{} + 1.0f / static_cast<float>(job.count + 1);
+  Floats sums[kChains];
+  for (int c = 0; c < kChains; ++c) sums[c] = factor + static_cast<float>(c);
+  while (job.next++ < job.count) {
+    for (int64_t round = 0; round < kRounds; ++round) {
+      _Pragma("GCC unroll 12") for (int c = 0; c < kChains; ++c) sums[c] =
+          sums[c] * factor + factor;
+    }
+  }
+  for (int c = 1; c < kChains; ++c) sums[0] += sums[c];
+  float total = 0;
+  for (unsigned lane = 0; lane < sizeof(Floats) / 4; ++lane) total += sums[0][lane];
+  job.checksum |= static_cast<uint64_t>(total);
+}
+
 }  // namespace
+
+// Returns how many float32 multiply-adds it did, or 0 on failure.
+extern "C" int64_t multiply_add(ParallelFor parallel_for, int64_t tasks) {
+  Job job{nullptr, tasks, 0};
+  if (parallel_for(0, tasks, 1, drain_arithmetic, &job)) return 0;
+  return tasks * kRounds * kChains * (sizeof(Floats) / 4);
+}
+
+extern "C" int sum_variant_count() { return sizeof kManyVariants / sizeof *kManyVariants; }
+
+// Returns 0 on success.
+extern "C" int sum_pieces(ParallelFor parallel_for, const int64_t* pieces, int64_t count,
+                          int64_t sources, int variant) {
+  Job job{pieces, count, variant, sources};
+  return parallel_for(0, count, 1, drain_many, &job);
+}
 
 extern "C" int variant_count() { return sizeof kVariants / sizeof *kVariants; }
 

@@ -1,4 +1,4 @@
-"""The floor: the fastest loop we can write that only moves the same bytes."""
+"""The limits: the fastest loops we can write that only move the bytes, or only multiply."""
 
 import ctypes
 import functools
@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from benchmarks.timing import fastest
+from benchmarks.timing import fastest, time_calls
 from floodingx_ext._accordance.extension import torch_function
 
 _PIECE_BYTES = {"cpu": 4 << 20, "cuda": 128 << 10}
@@ -26,6 +26,7 @@ def _library(device_type: str) -> ctypes.CDLL:
         command = [
             *shlex.split(os.environ.get("CXX", "c++")),
             "-march=native",
+            "-ffp-contract=fast",
             "-fPIC",
             "floor.cpp",
         ]
@@ -46,6 +47,45 @@ def add_floor(tensors: Sequence[Tensor], sums: Sequence[Tensor]) -> Callable[[],
     return _floor(tensors, sums)
 
 
+def sum_floor(columns: Sequence[Sequence[Tensor]], sums: Sequence[Tensor]) -> Callable[[], object]:
+    """The same for adding all tensors of each column to its sum, on the CPU."""
+    step = _PIECE_BYTES["cpu"] // 4
+    pieces = [
+        (min(step, total.nbytes - first) // 4, *(t.data_ptr() + first for t in (total, *column)))
+        for column, total in zip(columns, sums, strict=True)
+        for first in range(0, total.nbytes, step)
+    ]
+    table, library = torch.tensor(sorted(pieces, key=lambda piece: -piece[0])), _library("cpu")
+    sizes = ctypes.c_int64(len(pieces)), ctypes.c_int64(len(columns[0]))
+
+    def add(variant: int) -> None:
+        if status := library.sum_pieces(
+            _threads(), ctypes.c_void_p(table.data_ptr()), *sizes, variant
+        ):
+            raise RuntimeError(f"The floor of a sum failed with status {status}.")
+
+    variants = [functools.partial(add, variant) for variant in range(library.sum_variant_count())]
+    return fastest(variants, table.device)
+
+
+def multiply_adds_per_second(device: torch.device) -> float:
+    """Return the float32 peak: of a loop in registers on the CPU, and else of a matrix product."""
+    if device.type == "cpu":
+        function = _library("cpu").multiply_add
+        function.restype = ctypes.c_int64
+        call = functools.partial(function, _threads(), ctypes.c_int64(32 * torch.get_num_threads()))
+        count = int(call())
+    else:
+        square = torch.ones(8192, 8192, device=device)
+        call, count = functools.partial(torch.mm, square, square), 8192**3
+    return count / time_calls({0: call}, device, rounds=3)[0].low * 1e3
+
+
+@functools.cache
+def _threads() -> ctypes.c_void_p:
+    return ctypes.c_void_p(torch_function("torch_parallel_for"))
+
+
 def _floor(tensors: Sequence[Tensor], sums: Sequence[Tensor | None]) -> Callable[[], object]:
     device = tensors[0].device
     step = _PIECE_BYTES[device.type]
@@ -60,7 +100,7 @@ def _floor(tensors: Sequence[Tensor], sums: Sequence[Tensor | None]) -> Callable
     ]
     pieces.sort(key=lambda piece: -piece[1])  # the small ones last, to even out the threads
     table = torch.tensor(pieces, dtype=torch.int64, device=device)
-    library, threads = _library(device.type), ctypes.c_void_p(torch_function("torch_parallel_for"))
+    library, threads = _library(device.type), _threads()
 
     def read(variant: int) -> None:
         address = ctypes.c_void_p(table.data_ptr())

@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,10 +28,14 @@ def _from_gram(dots: Tensor, means: Tensor) -> Tensor:
     return weights[0] @ dots @ weights[1]
 
 
-def float64_accordance(columns: Sequence[Sequence[Tensor] | Tensor]) -> float:
-    """The definition. A column holds one parameter of every gradient."""
+def float64_gram(columns: Sequence[Sequence[Tensor] | Tensor]) -> Tensor:
+    """A column holds one parameter of every gradient."""
     blocks = (torch.stack([row.flatten() for row in column]).double() for column in columns)
-    dots = functools.reduce(torch.add, (block @ block.T for block in blocks))
+    return functools.reduce(torch.add, (block @ block.T for block in blocks))
+
+
+def float64_accordance(columns: Sequence[Sequence[Tensor] | Tensor]) -> float:
+    dots = float64_gram(columns)
     lengths = dots.diagonal().sqrt()
     return (dots / lengths / lengths[:, None])[0::2, 1::2].mean().item()
 
@@ -48,10 +53,10 @@ def _torchjd(jacobians: Sequence[Tensor], means: Tensor) -> Peers:
     return {"TorchJD Gramian": lambda: _from_gram(_sum([*map(compute_gramian, jacobians)]), means)}
 
 
-def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def compiled_whole(function: Callable[..., Tensor | None], dynamic: bool = False) -> Any:
     torch.compiler.reset()
     torch._dynamo.config.recompile_limit = 64  # past the limit it would quietly run uncompiled
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    return torch.compile(function, dynamic=dynamic, fullgraph=True)
 
 
 def few_gradient_peers(grads: Sequence[Sequence[Tensor]], compiled: bool) -> Peers:
@@ -117,7 +122,7 @@ def few_gradient_peers(grads: Sequence[Sequence[Tensor]], compiled: bool) -> Pee
             dots = [(c[i].float() * c[j].float()).sum() for c in group for i, j in pairs]
             return torch.stack(dots).view(len(group), -1).sum(0)
 
-        kernel = _compiled(fused_dots)
+        kernel = compiled_whole(fused_dots)
         peers["torch.compile"] = lambda: _from_gram(_sum([*map(kernel, groups)])[square], means)
     return peers
 
@@ -145,6 +150,6 @@ def many_gradient_peers(stacked: Sequence[Tensor], compiled: bool) -> Peers:
         "sum identity": lambda: sum_identity(blocks),
     }
     if compiled:
-        kernel = _compiled(sum_identity)
+        kernel = compiled_whole(sum_identity)
         peers["sum identity, torch.compile"] = lambda: kernel(blocks)
     return peers

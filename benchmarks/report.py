@@ -6,7 +6,8 @@ from typing import Any
 
 from benchmarks.timing import Timing, markdown_table
 
-OURS, FLOOR = "floodingx_ext", "read floor"
+OURS, FLOOR = "floodingx_ext", "floor"
+ODD = f"{OURS} at an odd distance"
 
 
 def _medians(case: dict[str, Any]) -> dict[str, float]:
@@ -14,17 +15,34 @@ def _medians(case: dict[str, Any]) -> dict[str, float]:
 
 
 def _summary_row(case: dict[str, Any]) -> list[str]:
-    times = _medians(case)
-    ours, floor = times.pop(OURS), times.pop(FLOOR)
-    best = min((name for name in times if OURS not in name), key=times.__getitem__)
-    return [case["case"], f"{ours:.3g}", f"{ours / floor:.2f}", best, f"{times[best] / ours:.2f}"]
+    times, limits = _medians(case), case["limits"]
+    ours, bound = times[OURS], max(limits, key=limits.__getitem__)
+    on_avx2 = times.get(f"{OURS} on AVX2")
+    peers = [name for name in times if OURS not in name and name != FLOOR]
+    best = min(peers, key=times.__getitem__, default=ODD)
+    return [
+        case["case"],
+        f"{ours:.3g}",
+        "two reads" if bound == "memory" and case["passes"] == 2 else bound,
+        f"{ours / limits[bound]:.2f}",
+        "" if on_avx2 is None else f"{on_avx2 / limits[bound]:.2f}",
+        *((best, f"{times[best] / ours:.2f}") if best in times else ("", "")),
+    ]
+
+
+def _limits(case: dict[str, Any]) -> str:
+    limits, peak = case["limits"], case["multiply_adds_per_second"] / 1e9
+    return (
+        f"Limits: {limits['memory']:.3g} ms for memory, and {limits['arithmetic']:.3g} ms for "
+        f"arithmetic at {peak:.0f} G multiply-adds a second.\n"
+    )
 
 
 def tables(results: dict[str, Any]) -> str:
     machine = ", ".join(f"{key} {value}" for key, value in results["machine"].items())
-    header = ["case", "ms", "x floor", "fastest peer", "speed-up over it"]
+    header = ["case", "ms", "limit", "x limit", "on AVX2", "fastest peer", "speed-up over it"]
     parts = [
-        f"# Speed of accordance\n\nWritten by `python -m benchmarks.speed`: {machine}.\n",
+        f"# Speed of the kernels\n\nWritten by `python -m benchmarks.speed`: {machine}.\n",
         markdown_table(header, [_summary_row(case) for case in results["cases"]]),
         f"Host time: {results['host_microseconds_per_tensor']:.2f} µs a tensor.\n",
     ]
@@ -40,7 +58,7 @@ def tables(results: dict[str, Any]) -> str:
             ]
             for name, row in case["contenders"].items()
         ]
-        parts += [f"## {case['case']}\n", markdown_table(header, rows)]
+        parts += [f"## {case['case']}\n", _limits(case), markdown_table(header, rows)]
     return "\n".join(parts)
 
 
@@ -56,10 +74,12 @@ def plot(results: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(5 * columns, 2.7 * rows), layout="constrained")
     for index, case in enumerate(cases, 1):
         times = dict(sorted(_medians(case).items(), key=lambda item: -item[1]))
-        ratios = [time / times[FLOOR] for time in times.values()]
+        ratios = [time / max(case["limits"].values()) for time in times.values()]
         colours = [{OURS: "tab:red", FLOOR: "black"}.get(name, "silver") for name in times]
         axes = figure.add_subplot(rows, columns, index)
         axes.bar_label(axes.barh(list(times), ratios, color=colours), fmt=" %.3g")
-        axes.set(title=case["case"], xscale="log", xlim=(0.5, 3 * max(ratios)))
-    figure.supxlabel("time as a multiple of the read floor (lower is better)")
+        axes.set(
+            title=case["case"], xscale="log", xlim=(min(0.5, min(ratios) / 2), 3 * max(ratios))
+        )
+    figure.supxlabel("time as a multiple of the limit (lower is better)")
     figure.savefig(path, dpi=80)

@@ -1,21 +1,22 @@
-"""Time accordance beside its peers and the read floor. Writes a table, JSON and a plot."""
+"""Time the kernels beside their peers and the machine's limits. Writes tables, JSON and a plot."""
 
 import argparse
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from benchmarks.contest import Work, contest, on_each_instruction_set
 from benchmarks.floor import read_floor
 from benchmarks.gradients import bert_gradients
-from benchmarks.peers import Peers, few_gradient_peers, float64_accordance, many_gradient_peers
-from benchmarks.report import FLOOR, OURS, plot, tables
-from benchmarks.timing import Call, describe_machine, peak_extra_megabytes, time_calls
+from benchmarks.operator_cases import measure_backward, measure_combine, measure_pcgrad
+from benchmarks.peers import few_gradient_peers, float64_accordance, many_gradient_peers
+from benchmarks.report import ODD, OURS, plot, tables
+from benchmarks.timing import describe_machine, time_calls
 from floodingx_ext import accordance, gram
-from floodingx_ext._accordance import native
 
 
 class Case(NamedTuple):
@@ -37,12 +38,27 @@ FULL = [
     *(Case("micro", 2), Case("micro", 128), Case("micro", 1280)),
 ]
 GRAM_SHAPES = [(256, 65_536), (1024, 32_768)]
+WRITING = [  # by falling number of gradients, so that memory is handed back
+    *((measure_combine, 8), (measure_combine, 4), (measure_pcgrad, 4), (measure_backward, 4)),
+    *((measure_combine, 2), (measure_backward, 2)),
+]
 QUICK = [Case("tiny", 2), Case("micro", 32)]
 
 
-def measure(case: Case, args: argparse.Namespace) -> dict[str, Any]:
+def gradients_of(case: Case, args: argparse.Namespace) -> list[list[Tensor]]:
     listed = bert_gradients(case.model, case.gradients, not args.offline, args.device)
-    listed = [[tensor.to(case.dtype) for tensor in gradient] for gradient in listed]
+    return [[tensor.to(case.dtype) for tensor in gradient] for gradient in listed]
+
+
+def accordance_work(count: int, tensors: list[Tensor]) -> Work:
+    """Norms and the products across two classes in one pass, or norms and class sums in two."""
+    values, passes = sum(map(Tensor.numel, tensors)), 1 if count <= 16 else 2
+    multiply_adds = values + (values * count // 4 if passes == 1 else values)
+    return Work(read_floor(tensors), sum(t.nbytes for t in tensors), multiply_adds, passes)
+
+
+def measure(case: Case, args: argparse.Namespace) -> dict[str, Any]:
+    listed = gradients_of(case, args)
     labels = [index % 2 for index in range(case.gradients)]
     expected = float64_accordance(list(zip(*listed, strict=True)))
     grads: list[list[Tensor]] | dict[int, Tensor]
@@ -55,10 +71,21 @@ def measure(case: Case, args: argparse.Namespace) -> dict[str, Any]:
         peers = many_gradient_peers(tensors, compiled=not args.quick)
     del listed
 
-    ours = _on_each_instruction_set(lambda: accordance(grads, labels), args.device)
-    errors = {name: abs(call().item() - expected) for name, call in (ours | peers).items()}
-    calls = {FLOOR: read_floor(tensors), **ours, **peers}
-    return {"case": str(case), "accordance": expected, **_timed(calls, errors, tensors, args)}
+    calls = on_each_instruction_set(lambda: accordance(grads, labels), args.device) | peers
+    work = accordance_work(case.gradients, tensors)
+    result = contest(str(case), work, calls, lambda call: abs(call().item() - expected), args)
+    return {**result, "accordance": expected}
+
+
+def measure_distance(count: int, length: int, args: argparse.Namespace) -> dict[str, Any]:
+    """The same rows a power of two apart, and an odd number of cache lines apart."""
+    rows, labels = torch.randn(count, length, device=args.device) + 0.5, [0, 1] * (count // 2)
+    spread = rows.new_empty(count, length + 67 * 16)[:, :length].copy_(rows)
+    calls = on_each_instruction_set(lambda: accordance(rows, labels), args.device)
+    calls |= on_each_instruction_set(lambda: accordance(spread, labels), args.device, ODD)
+    expected, work = float64_accordance([rows]), accordance_work(count, [rows])
+    title = f"{count} rows, {4 * length >> 20} MiB apart"
+    return contest(title, work, calls, lambda call: abs(call().item() - expected), args)
 
 
 def measure_gram(count: int, length: int, args: argparse.Namespace) -> dict[str, Any]:
@@ -66,43 +93,28 @@ def measure_gram(count: int, length: int, args: argparse.Namespace) -> dict[str,
     rows = torch.randn(count, length, device=args.device) + 0.5
     exact = rows.double() @ rows.double().T
     scale = exact.diagonal().sqrt().outer(exact.diagonal().sqrt())
-    ways = _on_each_instruction_set(lambda: gram(rows), args.device)
-    ways["x @ x.T"] = lambda: rows @ rows.T
-    errors = {name: ((call() - exact) / scale).abs().max().item() for name, call in ways.items()}
-    timed = _timed({FLOOR: read_floor([rows]), **ways}, errors, [rows], args)
-    return {"case": f"gram, {count:,} x {length:,} float32", **timed}
+
+    def error_of(call: Callable[[], Tensor]) -> float:
+        return ((call() - exact) / scale).abs().max().item()
+
+    calls = on_each_instruction_set(lambda: gram(rows), args.device)
+    calls["x @ x.T"] = lambda: rows @ rows.T
+    work = Work(read_floor([rows]), rows.nbytes, count * (count + 1) // 2 * length)
+    return contest(f"gram, {count:,} x {length:,} float32", work, calls, error_of, args)
 
 
-def _on_each_instruction_set(call: Callable[[], Tensor], device: torch.device) -> Peers:
-    usual = native.instruction_set()
-
-    def on_avx2() -> Tensor:
-        native.select_instruction_set("avx2")
-        result = call()
-        native.select_instruction_set(usual)
-        return result
-
-    has_two = usual == "avx512" and device.type == "cpu"
-    return {OURS: call, f"{OURS} on AVX2": on_avx2} if has_two else {OURS: call}
-
-
-def _timed(
-    calls: Mapping[str, Call],
-    errors: Mapping[str, float],
-    read: list[Tensor],
-    args: argparse.Namespace,
-) -> dict[str, Any]:
-    size = sum(tensor.nbytes for tensor in read)
-    rows = {
-        name: {
-            "milliseconds": timing._asdict(),
-            "gigabytes_per_second": size / timing.median / 1e6,
-            "extra_megabytes": peak_extra_megabytes(calls[name], args.device),
-            "error": errors.get(name),
-        }
-        for name, timing in time_calls(calls, args.device, 3 if args.quick else 21).items()
-    }
-    return {"bytes": size, "contenders": rows}
+def measure_all(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    for case in QUICK if args.quick else FULL:
+        yield measure(case, args)
+    if not args.quick:
+        yield from (measure_distance(count, (1 << 27) // count, args) for count in (4, 8, 16))
+        yield from (measure_gram(*shape, args) for shape in GRAM_SHAPES)
+    if args.device.type == "cpu":  # only there are floors that write
+        model = "micro" if args.quick else "base"
+        grads = gradients_of(Case(model, 8), args)
+        for function, count in WRITING[1:4] if args.quick else WRITING:
+            del grads[count:]
+            yield function(str(Case(model, count)), grads, args)
 
 
 def host_microseconds_per_tensor(device: torch.device) -> float:
@@ -123,18 +135,15 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     stem = args.out / f"speed-{args.device.type}"
     results: dict[str, Any] = {
-        "format": 1,
+        "format": 2,
         "machine": describe_machine(args.device),
         "pretrained": not args.offline,
         "host_microseconds_per_tensor": host_microseconds_per_tensor(args.device),
         "cases": [],
     }
-    for case in QUICK if args.quick else FULL:
-        print(f"Measuring {case}", flush=True)
-        results["cases"].append(measure(case, args))
+    for result in measure_all(args):
+        results["cases"].append(result)
         stem.with_suffix(".json").write_text(json.dumps(results, indent=1) + "\n")
-    results["cases"] += [measure_gram(*shape, args) for shape in GRAM_SHAPES if not args.quick]
-    stem.with_suffix(".json").write_text(json.dumps(results, indent=1) + "\n")
     stem.with_suffix(".md").write_text(tables(results))
     print(tables(results))
     plot(results, stem.with_suffix(".png"))
