@@ -43,8 +43,12 @@ def contest(
     calls: Calls,
     error_of: Callable[[Callable[[], Any]], float],
     args: argparse.Namespace,
+    profile: Calls | None = None,
 ) -> dict[str, Any]:
-    """``error_of`` makes the call that it is given once, and judges the result."""
+    """``error_of`` makes the call that it is given once, and judges the result.
+
+    The calls of ``profile`` each do a part of the work, and take their turns with the others.
+    """
     print(f"Measuring {title}", flush=True)
     errors, megabytes, first = {}, {FLOOR: 0.0}, {}
 
@@ -66,7 +70,8 @@ def contest(
     hopeful = {name: call for name, call in calls.items() if OURS in name or name not in hopeless}
     peak = multiply_adds_per_second(args.device)
     timings = {name: Timing(time, time, time) for name, time in hopeless.items()}
-    timings |= time_calls({FLOOR: work.floor, **hopeful}, args.device, 3 if args.quick else 21, 2)
+    turns = {FLOOR: work.floor, **hopeful, **(profile or {})}
+    timings |= time_calls(turns, args.device, 3 if args.quick else 21, 2)
     rows = {
         name: {
             "milliseconds": timings[name]._asdict(),
@@ -81,4 +86,5 @@ def contest(
         "arithmetic": work.multiply_adds / peak * 1e3,
     }
     facts = {"bytes": work.size, "passes": work.passes, "multiply_adds_per_second": peak}
-    return {"case": title, **facts, "limits": limits, "contenders": rows}
+    parts = {name: timings[name].median for name in profile or {}}
+    return {"case": title, **facts, "limits": limits, "profile": parts, "contenders": rows}

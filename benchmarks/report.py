@@ -32,9 +32,10 @@ def _summary_row(case: dict[str, Any]) -> list[str]:
 
 def _limits(case: dict[str, Any]) -> str:
     limits, peak = case["limits"], case["multiply_adds_per_second"] / 1e9
+    parts = "".join(f" Ours, {name}: {time:.3g} ms." for name, time in case["profile"].items())
     return (
         f"Limits: {limits['memory']:.3g} ms for memory, and {limits['arithmetic']:.3g} ms for "
-        f"arithmetic at {peak:.0f} G multiply-adds a second.\n"
+        f"arithmetic at {peak:.0f} G multiply-adds a second.{parts}\n"
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.contest import Work, contest, on_each_instruction_set
+from benchmarks.contest import Calls, Work, contest, on_each_instruction_set
 from benchmarks.floor import read_floor
 from benchmarks.gradients import bert_gradients
 from benchmarks.operator_cases import measure_backward, measure_combine, measure_pcgrad
@@ -57,6 +57,23 @@ def accordance_work(count: int, tensors: list[Tensor]) -> Work:
     return Work(read_floor(tensors), sum(t.nbytes for t in tensors), multiply_adds, passes)
 
 
+def profile_of(grads: Any, labels: list[int], tensors: list[Tensor]) -> Calls:
+    """The same call with no values to read, and with as many values that never leave the cache."""
+    example, count = tensors[0], len(labels)
+    hollow: Any = (
+        {key: example.new_ones(count, 1) for key in grads}
+        if isinstance(grads, dict)
+        else [[example.new_ones(1) for _ in gradient] for gradient in grads]
+    )
+    parts = {"the call alone": lambda: accordance(hollow, labels)}
+    if count <= 16:
+        block = example.new_ones(count, (1 << 19) // count // example.element_size())
+        repeats = round(sum(tensor.nbytes for tensor in tensors) / block.nbytes)
+        cached = dict.fromkeys(range(repeats), block)
+        parts["with all values in the cache"] = lambda: accordance(cached, labels)
+    return parts
+
+
 def measure(case: Case, args: argparse.Namespace) -> dict[str, Any]:
     listed = gradients_of(case, args)
     labels = [index % 2 for index in range(case.gradients)]
@@ -73,7 +90,8 @@ def measure(case: Case, args: argparse.Namespace) -> dict[str, Any]:
 
     calls = on_each_instruction_set(lambda: accordance(grads, labels), args.device) | peers
     work = accordance_work(case.gradients, tensors)
-    result = contest(str(case), work, calls, lambda call: abs(call().item() - expected), args)
+    parts = profile_of(grads, labels, tensors)
+    result = contest(str(case), work, calls, lambda c: abs(c().item() - expected), args, parts)
     return {**result, "accordance": expected}
 
 
