@@ -23,7 +23,7 @@ def _error(found: Sequence[Any], grads: Lists, weights: Tensor) -> float:
         exact = torch.tensordot(weights, torch.stack(column).detach().double(), 1)
         errors.append((tensor - exact).abs().max().item())
         sizes.append(exact.abs().max().item())
-    return max(errors) / max(sizes)
+    return float(max(errors) / max(sizes))
 
 
 def _parameters_for(grads: Lists) -> tuple[list[Tensor], list[Tensor]]:

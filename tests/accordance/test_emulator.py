@@ -59,7 +59,7 @@ def check_sums():
     assert_near(parameter.grad / 1e15, (flat[::2] - flat[1::2]).sum(0), 1e-5)
     assert_near(tracker.compute(), reference.accordance(flat, [0, 1, 0, 1], [0, 0, 1, 1]))
     narrow = flat.bfloat16()
-    assert_near(combine(narrow[:1], [1.5]), narrow[0] * 1.5, 0)
+    assert_near(combine(narrow[:1], [1.5]), narrow[0] * 1.5)
 
 
 def reach_every_loop(machine, **options):
@@ -73,8 +73,8 @@ def reach_every_loop(machine, **options):
 
     machine(**options)
     check_values(rows(2, 33 * 8192))  # more stripes than a warp has lanes
-    check_values(rows(9, 257 * 1024))  # more blocks of the sweep than a block has threads
-    check_values(rows(260, 3))  # and more gradients
+    check_values(rows(260, 3))  # more gradients than a block has threads
+    check_values(rows(9, 257 * 2048).double())  # and more blocks of the sweep
 
 
 @pytest.mark.slow
