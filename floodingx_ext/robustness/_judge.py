@@ -59,21 +59,24 @@ class Comparison:
 
     def __str__(self) -> str:
         gain, seeds = self.gains[self.rests_on], len(self.gain_by_seed)
-        ours, theirs = self.name, self.baseline
+        kind = "method" if seeds > 1 else "model"  # one seed cannot speak for a method
+        ours, theirs = (f"the {kind} '{name}'" for name in (self.name, self.baseline))
         opening = {
             "harder": f"{ours} is harder to attack than {theirs}",
             "easier": f"{ours} is easier to attack than {theirs}",
-            "not shown": f"It is not shown that {ours} is harder or easier to attack than {theirs}",
-            "void": f"The warnings void the verdict on {ours} against {theirs}",
+            "not shown": f"it is not shown that {ours} is harder or easier to attack than {theirs}",
+            "void": f"the warnings void the verdict on {ours} against {theirs}",
         }[self.outcome]
-        scope = f"Over {seeds} seeds" if seeds > 1 else "Of these two models"
+        opening = (
+            f"Over {seeds} seeds, {opening}" if seeds > 1 else opening[0].upper() + opening[1:]
+        )
         changes = [
             f"{title} by {formatted(self.gains[stage], True)}"
             for stage, title in _TITLES.items()
             if stage in self.gains
         ]
         sentences = [
-            f"{scope}: {opening}. In points, with 95% intervals, it changes "
+            f"{opening}. In points, with 95% intervals, it changes "
             f"{', '.join(changes[:-1])} and {changes[-1]}."
         ]
         if self.outcome == "not shown" and gain["low"] > 0 and self.is_behind:

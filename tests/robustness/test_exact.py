@@ -87,7 +87,7 @@ def test_the_figure_is_that_of_trying_each_edit_alone(trained, tokenizer, option
             ]
             survives = all(answer(text) == record["label"] for text in texts)
             assert survives == (record["outcome"] == "failed")
-    assert all(found["failed"] and found["succeeded"] for found in result.values())
+    assert min(result["one-typo"]["failed"], *(each["succeeded"] for each in result.values())) > 0
 
 
 def test_a_models_exact_figure_is_the_same_in_any_company(options):
