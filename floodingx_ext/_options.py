@@ -105,15 +105,17 @@ def flag(name: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """The options of a command: the keys of a TypedDict, which the ``groups`` declare."""
+    """The options of a command: the keys of a TypedDict, which the ``sections`` declare."""
 
     function: str
     keywords: Any
-    groups: Mapping[str, type]  # by their title in the help
+    sections: Mapping[str, type]  # by their title in the help
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the command's own
 
     def options(self) -> dict[str, Option]:
-        declared = {n: o for group in self.groups.values() for n, o in options_of(group).items()}
+        declared = {
+            n: o for section in self.sections.values() for n, o in options_of(section).items()
+        }
         return {name: declared[name] for name in self.keywords.__annotations__}
 
     def parse(self, keywords: Mapping[str, Any]) -> "Parsed":
@@ -145,7 +147,7 @@ class Parsed:
     def without(self, names: Collection[str]) -> "Parsed":
         return Parsed({k: v for k, v in self.given.items() if k not in names}, self.defaults)
 
-    def make(self, group: type[T], **fields: Any) -> T:
+    def make(self, section: type[T], **fields: Any) -> T:
         values = {**self.defaults, **self.given}
-        names = values.keys() & {field.name for field in dataclasses.fields(group)}  # type: ignore[arg-type]
-        return group(**{name: values[name] for name in names} | fields)
+        names = values.keys() & {field.name for field in dataclasses.fields(section)}  # type: ignore[arg-type]
+        return section(**{name: values[name] for name in names} | fields)

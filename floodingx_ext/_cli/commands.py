@@ -109,7 +109,7 @@ def table(parser: ArgumentParser) -> Run:
 def inspect(parser: ArgumentParser) -> Run:
     from floodingx_ext import data
 
-    signature = Signature("inspect", data.ReadKeywords, data.DATA_GROUPS)
+    signature = Signature("inspect", data.ReadKeywords, data.DATA_SECTIONS)
     parser.add_argument("file", type=Path, help=docstrings_of(data.DataSource)["file"])
     parser.add_argument(
         "--json", action="store_true", dest="as_json", help="print the result as one JSON object"

@@ -17,13 +17,13 @@ def add_flags(parser: ArgumentParser, signature: Signature, files: Collection[st
     """``files`` names the flags that stand for the arguments ``data`` and ``validation``."""
     names = {*signature.options(), *files}
     has_methods = bool(names & {"method", "methods"})
-    for title, owner in signature.groups.items():
-        group, texts = parser.add_argument_group(title), docstrings_of(owner)
+    for title, owner in signature.sections.items():
+        section, texts = parser.add_argument_group(title), docstrings_of(owner)
         for name, option in options_of(owner).items():
             if name in names:
                 notes = _notes(option, signature.defaults.get(name), has_methods)
                 text = " ".join([*texts[name].split(), *notes])
-                group.add_argument(flag(name), help=text.replace("%", "%%"), **_behaviour(option))
+                section.add_argument(flag(name), help=text.replace("%", "%%"), **_behaviour(option))
 
 
 def docstrings_of(owner: type) -> dict[str, str]:

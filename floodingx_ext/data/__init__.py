@@ -6,7 +6,7 @@ from floodingx_ext.data._named import DATASETS
 from floodingx_ext.data._names import key as column_key
 from floodingx_ext.data._reading import read_examples
 from floodingx_ext.data._splits import (
-    DATA_GROUPS,
+    DATA_SECTIONS,
     DataKeywords,
     DataSource,
     SampleKeywords,

@@ -81,7 +81,7 @@ class DataSource:
         return cls(**{**stored, **paths, "options": options})
 
 
-DATA_GROUPS = {
+DATA_SECTIONS = {
     "data": DataSource,
     "reading a file (default: worked out from the file)": ReadOptions,
 }

@@ -19,7 +19,7 @@ from floodingx_ext._runs import (
     joined_processes,
 )
 from floodingx_ext._training import LevelResult, probe_accordance
-from floodingx_ext.data import DATA_GROUPS, DataSource, SplitKeywords, Splits, load_splits
+from floodingx_ext.data import DATA_SECTIONS, DataSource, SplitKeywords, Splits, load_splits
 from floodingx_ext.finetune._level import choose_level, readings_in, reversed_steps
 from floodingx_ext.finetune._loop import make_job, run_training
 from floodingx_ext.finetune._methods.flooding import probe_loss, probe_rows
@@ -58,9 +58,9 @@ class SearchKeywords(_OneRunKeywords, total=False):
     class_pairs: bool | None
 
 
-_GROUPS = {**DATA_GROUPS, "training": Settings, "the run": RunOptions}
-TRAIN = Signature("train", TrainKeywords, _GROUPS)
-FIND_LEVEL = Signature("find_level", SearchKeywords, {**_GROUPS, "the plots": _Plots})
+_SECTIONS = {**DATA_SECTIONS, "training": Settings, "the run": RunOptions}
+TRAIN = Signature("train", TrainKeywords, _SECTIONS)
+FIND_LEVEL = Signature("find_level", SearchKeywords, {**_SECTIONS, "the plots": _Plots})
 
 
 def train(

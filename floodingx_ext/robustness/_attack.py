@@ -19,7 +19,7 @@ from floodingx_ext.robustness._attack_run import AttackRun, with_figures
 from floodingx_ext.robustness._attacked import EVERY_EDIT, read_model
 from floodingx_ext.robustness._attacks import EXACT, ResourcePaths
 from floodingx_ext.robustness._options import (
-    ATTACK_GROUPS,
+    ATTACK_SECTIONS,
     AttackingKeywords,
     AttackPlan,
     LabelMap,
@@ -40,7 +40,7 @@ class AttackKeywords(AttackingKeywords, DataKeywords, RunKeywords, total=False):
     label_map: LabelMap
 
 
-ATTACK = Signature("attack", AttackKeywords, ATTACK_GROUPS)
+ATTACK = Signature("attack", AttackKeywords, ATTACK_SECTIONS)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypedDict
 from floodingx_ext._options import COLUMN, Kind, Parsed, one_of, option, whole
 from floodingx_ext._runs import RunOptions
 from floodingx_ext._utils import install_advice
-from floodingx_ext.data import DATA_GROUPS, label_key, shown
+from floodingx_ext.data import DATA_SECTIONS, label_key, shown
 from floodingx_ext.finetune import TRAINING_METHODS, Settings
 from floodingx_ext.robustness._attacks import ATTACKS, EXACT, AttackSettings, ResourcePaths
 
@@ -85,14 +85,14 @@ class GridKeywords(AttackingKeywords, total=False):
     seeds: int | Iterable[int] | None
 
 
-ATTACK_GROUPS = {
+ATTACK_SECTIONS = {
     "the attacks": AttackPlan,
-    **DATA_GROUPS,
+    **DATA_SECTIONS,
     "the run": RunOptions,
     "limits of an attack": AttackSettings,
     "resources (default: their usual places)": ResourcePaths,
 }
-GRID_GROUPS = {"the models": TrainingPlan, **ATTACK_GROUPS, "training": Settings}
+GRID_SECTIONS = {"the models": TrainingPlan, **ATTACK_SECTIONS, "training": Settings}
 
 
 def attack_settings(names: Iterable[str], parsed: Parsed) -> list[AttackSettings]:

@@ -41,7 +41,7 @@ def test_each_flag_is_a_typed_keyword_and_has_help(function):
 
 def test_every_declared_option_is_the_keyword_of_some_command():
     signatures = [*SIGNATURES.values(), robustness.TABLE]
-    declared = {n for s in signatures for group in s.groups.values() for n in options_of(group)}
+    declared = {n for s in signatures for owner in s.sections.values() for n in options_of(owner)}
     assert declared - {n for s in signatures for n in s.options()} == {"file", "validation_file"}
 
 

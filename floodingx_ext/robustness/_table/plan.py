@@ -21,7 +21,7 @@ from floodingx_ext.data import (
 from floodingx_ext.finetune import MethodKeywords, Settings, settings_for
 from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
 from floodingx_ext.robustness._options import (
-    GRID_GROUPS,
+    GRID_SECTIONS,
     AttackPlan,
     GridKeywords,
     Names,
@@ -53,7 +53,7 @@ class _TableKeywords(
     data_dir: Path | None
 
 
-TABLE = Signature("table", _TableKeywords, {"the table": _TableOptions, **GRID_GROUPS})
+TABLE = Signature("table", _TableKeywords, {"the table": _TableOptions, **GRID_SECTIONS})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,7 +27,8 @@ class Advisor:
     def _call(self, **changes: Any) -> str:
         """The same folder keeps what is done, so only the new part has to run."""
         files = {"file": self.source.file, "validation_file": self.source.validation_file}
-        options = {**self.parsed.without(["overwrite"]).given, **changes}
+        folder = {"output": self.output} if self.given_models else {}  # its name came from theirs
+        options = {**self.parsed.without(["overwrite"]).given, **folder, **changes}
         return call_text("compare", files, options, self.given_models)
 
     def _longer(self) -> str:

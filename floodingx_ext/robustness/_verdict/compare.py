@@ -26,7 +26,7 @@ from floodingx_ext.robustness._attacked import AttackedModel, read_model
 from floodingx_ext.robustness._attacks import ATTACKS, EXACT, MARGIN_TWINS, ResourcePaths
 from floodingx_ext.robustness._judge import Pair, judge, unequal_settings
 from floodingx_ext.robustness._options import (
-    GRID_GROUPS,
+    GRID_SECTIONS,
     AttackPlan,
     GridKeywords,
     LabelMap,
@@ -61,7 +61,7 @@ class CompareKeywords(GridKeywords, SplitKeywords, MethodKeywords, RunKeywords, 
 # Every method gets the settings of plain training, so that the methods alone differ.
 _DEFAULTS = {name: getattr(Settings, name) for name in SHARED_SETTINGS}
 _DEFAULTS |= {"group_by_length": True, "methods": (TWO_RUNS,)}
-COMPARE = Signature("compare", CompareKeywords, GRID_GROUPS, _DEFAULTS)
+COMPARE = Signature("compare", CompareKeywords, GRID_SECTIONS, _DEFAULTS)
 
 
 def compare(
@@ -86,8 +86,8 @@ def compare(
     parsed = COMPARE.parse(options)
     parsed = parsed.with_defaults({"methods": ("flooding",)} if "level" in parsed.given else {})
     plan, run = parsed.make(AttackPlan), parsed.make(RunOptions)
-    given = {} if models is None else named(models, tokenizer)
     _remove_verdict(run.output)
+    given = {} if models is None else named(models, tokenizer)
     processes, source = one_process("compare", run), DataSource.of(data, validation, parsed)
     name = "-vs-".join(map(stem, list(given)[:2])) or f"{source.name}-compare"
     _remove_verdict(output := run.output or Path("runs", name))
