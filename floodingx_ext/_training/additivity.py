@@ -24,6 +24,7 @@ _DROPOUT_ARGUMENT = {  # its position and its name
     F.scaled_dot_product_attention: (4, "dropout_p"),
     F.multi_head_attention_forward: (10, "dropout_p"),
 }
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)  # their one float is dropout
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 5e-3, torch.float32: 1e-4}
 _TOLERANCE_WITH_TF32 = 5e-3
 
@@ -40,6 +41,8 @@ class _WithoutDropout(TorchFunctionMode):
             kwargs[name] = 0.0
         elif position < len(args):
             args[position] = 0.0
+        elif func in _RECURRENT:
+            args = [0.0 if isinstance(value, float) else value for value in args]
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) and result.requires_grad:
             least = _TOLERANCE_WITH_TF32 if result.is_cuda else 0

@@ -16,7 +16,7 @@ from floodingx_ext._accordance import Label, Labels, read_labels
 from floodingx_ext._training.additivity import Checks, parts_add_up
 from floodingx_ext._training.denominators import Denominator, are_alike, is_total_of, read_loss
 from floodingx_ext._training.graph import gradient_of, operations_of, uses_batch_statistics
-from floodingx_ext._training.isolation import buffers_kept
+from floodingx_ext._training.isolation import buffers_kept, model_kept
 from floodingx_ext._training.parameters import Parameters, trainable_parameters
 from floodingx_ext._training.split import ClassGradients, Part, is_weightless
 from floodingx_ext._utils import check_loss, ddp_without_collectives, to_device, warn_caller
@@ -53,10 +53,11 @@ def class_gradients(
         raise ValueError("labels is empty: the batch has no row.")
     stated = None if row_weights is None else _checked_weights(row_weights, len(values))
     device = labels.device if isinstance(labels, Tensor) else torch.device("cpu")
-    passes = _Passes(loss_fn, trainable, device, scaler, stated)
+    model = parameters if isinstance(parameters, torch.nn.Module) else torch.nn.Module()
+    passes = _Passes(loss_fn, model, trainable, device, scaler, stated)
     with ddp_without_collectives() as wrappers, torch.enable_grad():
         # The pass over the whole batch is the one that BatchNorm should learn from.
-        with buffers_kept(_running_statistics(parameters) if len(members) > 1 else ()):
+        with buffers_kept(_running_statistics(model) if len(members) > 1 else ()):
             classes = {c: passes.part(rows, f"class {c!r}") for c, rows in members.items()}
         whole, adds_up = passes.whole(list(members.values()), list(classes.values()))
     ddp = (
@@ -70,6 +71,7 @@ def class_gradients(
 @dataclasses.dataclass
 class _Passes:
     loss_fn: Callable[[Tensor], Tensor]
+    model: torch.nn.Module  # an empty one if only its parameters are known
     parameters: dict[Any, Tensor]
     device: torch.device  # of the rows' indices
     scaler: torch.amp.GradScaler | None
@@ -118,15 +120,19 @@ class _Passes:
             return False
         if self.stated is not None or not are_alike(denominators):
             return self.stated is not None
-        parameters = list(self.parameters.values())
-        checks, form = Checks.of(parameters[0]), (_code_of(self.loss_fn), self.operations)
+        checks = Checks.of(next(iter(self.parameters.values())))
+        form = (_code_of(self.loss_fn), self.operations)
         weighted = [own for own in denominators if own is not None and own.value]
         if len(weighted) > 1:
-            return checks.adds_up(form, lambda: parts_add_up(self.loss, rows, parameters))
+            return checks.adds_up(form, lambda: self._measure(rows))
         # One class cannot show how the loss treats several.
         if (known := checks.known(form)) is None:
             return all(own.is_builtin for own in weighted) and len(rows) == 1
         return known and all(own.is_counted for own in weighted)
+
+    def _measure(self, rows: list[list[int]]) -> bool:
+        with model_kept(self.model):
+            return parts_add_up(self.loss, rows, list(self.parameters.values()))
 
 
 def _code_of(function: Any) -> object:
@@ -135,9 +141,8 @@ def _code_of(function: Any) -> object:
     return getattr(function, "__code__", type(function))
 
 
-def _running_statistics(parameters: Parameters) -> list[Tensor]:
-    modules = parameters.modules() if isinstance(parameters, torch.nn.Module) else ()
-    norms = (m for m in modules if m.training and getattr(m, "track_running_stats", False))
+def _running_statistics(model: torch.nn.Module) -> list[Tensor]:
+    norms = (m for m in model.modules() if m.training and getattr(m, "track_running_stats", False))
     return [buffer for norm in norms for buffer in norm.buffers()]
 
 

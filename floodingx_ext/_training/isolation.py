@@ -66,12 +66,26 @@ def with_eager_gradients() -> Iterator[None]:
 
 @contextlib.contextmanager
 def buffers_kept(buffers: Iterable[Tensor]) -> Iterator[None]:
-    saved = [(buffer, buffer.clone()) for buffer in buffers]
+    # An expanded buffer cannot be written to, and so cannot change.
+    saved = [(buffer, buffer.clone()) for buffer in buffers if 0 not in buffer.stride()]
     try:
         yield
     finally:
         for buffer, values in saved:
-            buffer.detach().copy_(values)
+            buffer.data.copy_(values)  # not a new version, which would void a graph of the caller's
+
+
+@contextlib.contextmanager
+def model_kept(model: torch.nn.Module) -> Iterator[None]:
+    """Let a loss run in training mode, and put back the buffers, ``.grad`` and the random state."""
+    with random_state_kept(model.parameters()), buffers_kept(model.buffers()):
+        grads = [(parameter, parameter.grad) for parameter in model.parameters()]
+        try:
+            model.zero_grad()  # adversarial losses call backward themselves
+            yield
+        finally:
+            for parameter, grad in grads:
+                parameter.grad = grad
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ class Sketcher:
         self._device = float64_device(parameters[0].device)  # where the probe keeps its gradients
         self._sizes = [parameter.numel() for parameter in parameters]
         large = [size for size in self._sizes if size >= _WIDTH]
-        self._signs, self._offsets = [], [0]
+        self._signs, self._offsets, self._spare = [], [0], list[Tensor]()
         for size in [*large, sum(self._sizes) - sum(large)]:  # the small ones are folded as one
             signs = torch.randint(2, (size // _WIDTH + 1,), generator=generator, device="cpu")
             self._signs.append((2 * signs - 1).to(self._device, torch.float32))
@@ -53,7 +53,11 @@ class Sketcher:
                     total[offset : offset + _WIDTH] += _fold(tensor.float(), signs).to(total)
         folded = total.view(2, _WIDTH).sum(0).cpu().double()
         length = folded.norm()
-        return (folded / length if length > 0 else folded).float()
+        # Allocated one by one, the sketches would fragment the heap to twice their size.
+        self._spare = self._spare or list(
+            torch.empty(32, _WIDTH, dtype=torch.float32, device="cpu")
+        )
+        return self._spare.pop().copy_(folded / length if length > 0 else folded)
 
 
 def _fold(tensor: Tensor, signs: Tensor) -> Tensor:

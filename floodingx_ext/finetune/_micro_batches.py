@@ -14,10 +14,9 @@ from floodingx_ext._training import (
     Checks,
     Denominator,
     are_alike,
-    buffers_kept,
     labels_of,
+    model_kept,
     parts_add_up,
-    random_state_kept,
     read_loss,
     rows_by_class,
     take_rows,
@@ -54,12 +53,11 @@ class Weights:
             once, twice = (self._loss_on(first, factor) for factor in (1, 2))
             self._divides_by_items = abs(once - twice) > abs(once) / 100
         adds_up = self._adds_up and self._checks.adds_up(None, lambda: self._measure(samples))
-        counts = sum_for_model([not adds_up, not self._adds_up, 1], None, self._model)
-        if (
-            0 < counts[1] < counts[2]
-        ):  # some processes gave up during the last step, and some did not
+        own = [not adds_up, not self._adds_up, 1]
+        objecting, gave_up, ranks = sum_for_model(own, None, self._model)
+        if 0 < gave_up < ranks:  # during the last step
             warn_caller(_MIXED_STEP)
-        self._adds_up = not counts[0]
+        self._adds_up = not objecting
 
     def of(self, loss: Tensor, rows: int, items: Tensor) -> float:
         """Return the weight of the step's next micro-batch."""
@@ -77,9 +75,8 @@ class Weights:
         if len({ours / theirs for ours, theirs in self._weights if ours and theirs}) > 1:
             warn_caller(_MIXED_STEP)
 
-    @torch.no_grad()
     def _loss_on(self, batch: Any, factor: int) -> float:
-        with random_state_kept(self._model.parameters()), buffers_kept(self._model.buffers()):
+        with model_kept(self._model):
             return self._loss_fn(dict(batch), factor).item()
 
     def _measure(self, samples: Callable[[], Iterable[Any]]) -> bool:
@@ -90,8 +87,7 @@ class Weights:
                 contextlib.suppress(TypeError, ValueError, LookupError, RuntimeError)
             )
             parameters = list(trainable_parameters(model).values())
-            stack.enter_context(random_state_kept(parameters))
-            stack.enter_context(buffers_kept(model.buffers()))
+            stack.enter_context(model_kept(model))
             for module in model.modules():
                 if "Drop" in type(module).__name__:  # such as DropPath, which draws its own numbers
                     stack.enter_context(replaced(module, training=False))

@@ -222,6 +222,11 @@ def steps_of(folder, loss_of, labels, size, kind, **options):
     return torch.cat([p.detach().flatten() for p in trainer.model.parameters()])
 
 
+def with_its_own_backward(z, y, w):
+    z.square().mean().backward(retain_graph=True)
+    return per_row(z, y).mean()
+
+
 def mixup(z, y, w):
     share = 1 / (1 + w[0])  # another in each micro-batch
     return share * per_row(z, y).mean() + (1 - share) * per_row(z, y.roll(1)).mean()
@@ -233,6 +238,7 @@ def mixup(z, y, w):
         (lambda z, y, w: per_row(z, y).mean() * w.mean(), 1),
         (lambda z, y, w: per_row(z, y).sum() / w.mean(), 1),
         (mixup, 3),
+        (with_its_own_backward, 4),
         (*UNLIKE.values(), 3),
     ],
 )

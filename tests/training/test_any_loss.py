@@ -102,6 +102,30 @@ def test_any_loss_gives_the_plain_step_or_says_that_it_may_not(loss, steps):
             assert_same_grads(model, plain)
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: torch.nn.LSTM(6, 6, 2, dropout=0.5, batch_first=True),
+        lambda: torch.nn.TransformerEncoderLayer(6, 2, 8, dropout=0.5, batch_first=True),
+    ],
+)
+def test_measuring_turns_off_the_dropout_inside_a_layer_and_leaves_no_trace(layer):
+    model, x, y, rows_seen = layer(), torch.randn(4, 2, 6), torch.tensor([0, 1, 1, 0]), []
+
+    def loss_fn(rows):
+        rows_seen.append(len(rows))
+        output = model(x[rows])
+        return per_row((output[0] if isinstance(output, tuple) else output)[:, -1], y[rows]).mean()
+
+    states = []
+    for _ in ("measures", "remembers"):
+        torch.manual_seed(1)
+        class_gradients(loss_fn, model, y)
+        states.append(torch.get_rng_state())
+    assert rows_seen == [2, 2, 4, 2, 2, 2, 2]
+    assert torch.equal(*states)
+
+
 def by_hand():
     model = torch.nn.Linear(1, 2)
     model.load_state_dict({"weight": torch.zeros(2, 1), "bias": torch.tensor([1.0, 0.0])})
