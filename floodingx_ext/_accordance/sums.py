@@ -68,7 +68,8 @@ def write(gradients: Gradients, weights: Tensor, sums: Sums, *, adds: bool) -> b
 
 def new_sums(gradients: Gradients, wanted: Slots) -> list[Tensor]:
     """Allocate each sum in the layout of its parameter's first tensor, and the widest dtype."""
-    columns = list(zip(gradients.entries) if gradients.stacked else zip(*gradients.entries))  # noqa: B905
+    table = [gradients.entries] if gradients.stacked else gradients.entries
+    columns = list(zip(*table, strict=True))
     sums, rows = [], wanted.rows
     for place in wanted.places:
         present = [entry for entry in columns[place // rows] if entry is not None]

@@ -112,6 +112,9 @@ def test_launches_for_gradients_of_as_many_tensors_as_bert_base(machine, count, 
     with Operations() as operations:
         tracker.update(grads, labels)
     assert set(operations.names) == {"new_empty.default"}
+    shim.shim_launches()
+    combine(grads, labels)
+    assert shim.shim_launches() == 3
 
 
 def test_a_stacked_input_needs_no_table_that_grows_with_its_rows(machine):

@@ -17,6 +17,7 @@ from floodingx_ext import (
     Flooding,
     accordance,
     class_gradients,
+    combine,
     cosine_matrix,
     flood,
     gram,
@@ -155,6 +156,24 @@ def check_fsdp2_gradients_give_the_unsharded_result(rank):
         )
         first = reference.cosines(flatten([gradient[:1] for gradient in whole]))
         assert_near(cosine_matrix(sharded, per_parameter=True)[0], first, 1e-5)
+
+
+def check_fsdp2_gradients_combine_and_differentiate_shard_by_shard(rank):
+    def gathered(grads):
+        return flatten([[tensor.full_tensor() for tensor in gradient] for gradient in grads])
+
+    for mesh in [((2,), ("shard",)), ((2, 1), ("replicate", "shard"))]:
+        model, sharded, whole = sharded_and_whole_gradients(*mesh)
+        flat, weights = flatten(whole), [1.0, -2.0, 0.5, 3.0]
+        expected = flat.new_tensor([weights]) @ flat
+        assert_near(gathered([combine(sharded, weights)]), expected, 1e-5)
+        for calls in (1, 2):
+            combine(sharded, weights, add_to=model)
+            assert_near(gathered([[p.grad for p in model.parameters()]]), calls * expected, 1e-5)
+        leaves = [[tensor.requires_grad_() for tensor in gradient] for gradient in sharded]
+        accordance(leaves, [0, 1, 0, 1], differentiable=True).backward()
+        reference.cosines(flat.requires_grad_())[::2, 1::2].mean().backward()
+        assert_near(gathered([[t.grad for t in row] for row in leaves]), flat.grad, 1e-5)
 
 
 def check_fsdp2_steps_can_be_reversed(rank):
