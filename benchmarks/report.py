@@ -8,6 +8,14 @@ from benchmarks.timing import Timing, markdown_table
 
 OURS, FLOOR = "floodingx_ext", "floor"
 ODD = f"{OURS} at an odd distance"
+_PLOTTED = (
+    "BERT-base, 2 x float32",
+    "BERT-base, 8 x bfloat16",
+    "BERT-micro, 1280 x float32",
+    "combine, BERT-base, 4 x float32",
+    "PCGrad, BERT-base, 4 x float32",
+    "accordance and backward, BERT-base, 2 x float32",
+)
 
 
 def _medians(case: dict[str, Any]) -> dict[str, float]:
@@ -69,7 +77,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
         return
     from matplotlib.figure import Figure
 
-    cases = results["cases"]
+    cases = [case for case in results["cases"] if case["case"] in _PLOTTED] or results["cases"]
     columns = min(len(cases), 3)
     rows = -(-len(cases) // columns)
     figure = Figure(figsize=(5 * columns, 2.7 * rows), layout="constrained")
@@ -79,8 +87,8 @@ def plot(results: dict[str, Any], path: Path) -> None:
         colours = [{OURS: "tab:red", FLOOR: "black"}.get(name, "silver") for name in times]
         axes = figure.add_subplot(rows, columns, index)
         axes.bar_label(axes.barh(list(times), ratios, color=colours), fmt=" %.3g")
-        axes.set(
-            title=case["case"], xscale="log", xlim=(min(0.5, min(ratios) / 2), 3 * max(ratios))
-        )
+        axes.set(xscale="log", xlim=(min(0.5, min(ratios) / 2), 3 * max(ratios)))
+        axes.set_title(case["case"], loc="right", fontsize=11)
+        axes.minorticks_off()
     figure.supxlabel("time as a multiple of the limit (lower is better)")
     figure.savefig(path, dpi=80)
