@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import re
 import zlib
@@ -17,7 +18,7 @@ COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }
-_CHARACTERS_AT_ONCE = 1 << 20
+_BYTES_AT_ONCE = _CHARACTERS_AT_ONCE = 1 << 20
 
 # Only to name a file that cannot be read: how it begins, what it is, and the way on.
 _OTHER_KINDS = {
@@ -41,19 +42,41 @@ _OTHER_KINDS = {
 def read_bytes(path: Path) -> tuple[bytes, str]:
     """Return the unpacked content, and the suffix that tells its format."""
     check_size(path, path.stat().st_size)
-    if (open_packed := COMPRESSIONS.get(path.suffix.lower())) is None:
+    if path.suffix.lower() not in COMPRESSIONS:
         return path.read_bytes(), path.suffix.lower()
+    content = io.BytesIO()
+    for chunk in _unpacked(path):
+        content.write(chunk)
+        _check_unpacked(path, content.tell())
+    return content.getvalue(), Path(path.stem).suffix.lower()
+
+
+def check_unpacked_size(folder: Path, paths: list[Path]) -> None:
+    """Refuse files that together pass the limit, before any of them is kept in memory."""
+    check_size(folder, sum(path.stat().st_size for path in paths))
+    size = 0
+    for path in paths:
+        is_packed = path.suffix.lower() in COMPRESSIONS
+        for more in map(len, _unpacked(path)) if is_packed else [path.stat().st_size]:
+            size += more
+            _check_unpacked(folder, size)
+
+
+def _unpacked(path: Path) -> Iterator[bytes]:
     try:
-        with open_packed(path) as file:
-            content = file.read(_table.MAX_BYTES + 1)
+        with COMPRESSIONS[path.suffix.lower()](path) as file:
+            while chunk := file.read(_BYTES_AT_ONCE):
+                yield chunk
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise ValueError(f"{path} cannot be unpacked: {error}.") from None
-    if len(content) > _table.MAX_BYTES:
+
+
+def _check_unpacked(source: Path, size: int) -> None:
+    if size > _table.MAX_BYTES:
         raise ValueError(
-            f"{path} unpacks to more than the limit of {_table.MAX_BYTES / 1e9:g} GB. Use a sample "
-            "of its rows."
+            f"{source} unpacks to more than the limit of {_table.MAX_BYTES / 1e9:g} GB. Use a "
+            "sample of its rows."
         )
-    return content, Path(path.stem).suffix.lower()
 
 
 def decode(path: Path, content: bytes, encoding: str | None) -> str:

@@ -1,18 +1,16 @@
 """Opens a file by its suffix, or a folder that has a subfolder for each class."""
 
-import io
 import json
 import re
-import warnings
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from floodingx_ext.data._bytes import Lines, decode, read_bytes
+from floodingx_ext.data._bytes import Lines, check_unpacked_size, decode, read_bytes
 from floodingx_ext.data._json import read_json
-from floodingx_ext.data._separated import read_cells, read_separated
-from floodingx_ext.data._table import ReadOptions, Table, check_size, chosen_part
+from floodingx_ext.data._separated import read_separated
+from floodingx_ext.data._table import ReadOptions, Table, check_size
+from floodingx_ext.data._workbook import read_workbook
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -29,7 +27,7 @@ def read_table(path: Path, options: ReadOptions) -> Table:
     if suffix in PARQUET_SUFFIXES:
         return _read_parquet(str(path), content)
     if suffix in _WORKBOOK_SUFFIXES:
-        return _read_workbook(str(path), content, options)
+        return read_workbook(str(path), content, options)
     text = decode(path, content, options.encoding)
     del content
     if suffix in JSON_SUFFIXES:
@@ -63,41 +61,10 @@ def read_class_folders(folder: Path, options: ReadOptions, classes: Sequence[str
             f"{folder} is a folder, so it needs a subfolder for each class with a file for each "
             f"text, but it {found}. Name a file, or the folder that holds the classes."
         )
-    check_size(folder, sum(path.stat().st_size for path in paths))
+    check_unpacked_size(folder, paths)
     rows = [[decode(p, read_bytes(p)[0], options.encoding), p.parent.name] for p in paths]
     names = [str(path.relative_to(folder)) for path in paths]
     return Table(str(folder), ["text", "label"], rows, range(1, len(rows) + 1), "file", files=names)
-
-
-def _read_workbook(source: str, content: bytes, options: ReadOptions) -> Table:
-    import openpyxl
-
-    sheets: dict[str, list[list[str]]] = {}
-    try:
-        size = sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(content)).infolist())
-    except zipfile.BadZipFile:
-        raise ValueError(
-            f"{source} is not a whole .xlsx workbook: it is damaged, encrypted, or of another "
-            "format. Save it again as .xlsx or .csv."
-        ) from None
-    check_size(f"{source}, unpacked,", size)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about styles, which are not read
-            book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-            for sheet in book.worksheets:
-                sheet.reset_dimensions()  # some programs state them wrongly
-                rows = [["" if v is None else str(v) for v in row] for row in sheet.values]
-                if any(map(any, rows)):
-                    sheets[sheet.title] = rows
-    except Exception as error:  # openpyxl and its XML parsers share no base class
-        raise ValueError(f"{source} cannot be read as an Excel workbook: {error}") from None
-    if not sheets:
-        raise ValueError(f"{source} is empty.")
-    # A sheet of notes has no row with two cells, so it cannot be the table.
-    tables = [name for name, rows in sheets.items() if any(len(r) - r.count("") > 1 for r in rows)]
-    names = tables if tables and options.part is None else list(sheets)
-    return read_cells(source, sheets[chosen_part(source, names, options, "sheet")], options)
 
 
 def _read_parquet(source: str, content: bytes) -> Table:
@@ -106,13 +73,20 @@ def _read_parquet(source: str, content: bytes) -> Table:
 
     try:
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
-        check_size(f"{source}, unpacked,", file.metadata.num_rows * 8)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        check_size(
+            f"{source}, unpacked,", sum(max(g.total_byte_size, 8 * g.num_rows) for g in groups)
+        )
         rows: list[list[Any]] = []
         size = 0
         for batch in file.iter_batches(1024):  # the metadata hides what dictionaries expand to
-            size += batch.nbytes
+            columns = [
+                column.dictionary_decode() if pyarrow.types.is_dictionary(column.type) else column
+                for column in batch.columns
+            ]
+            size += sum(column.nbytes for column in columns)
             check_size(f"{source}, unpacked,", size)
-            rows += map(list, zip(*(column.to_pylist() for column in batch.columns), strict=True))
+            rows += map(list, zip(*(column.to_pylist() for column in columns), strict=True))
         stated = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
     except (pyarrow.ArrowException, OSError, json.JSONDecodeError) as error:
         raise ValueError(f"{source} cannot be read as Parquet: {error}") from None

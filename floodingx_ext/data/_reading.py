@@ -16,6 +16,8 @@ from floodingx_ext.data._table import ReadOptions, Table, shown
 
 MAX_CLASSES = 1000
 _UNLABELLED = ("unlabelled", "unlabeled", "unsup", "-100")
+_PLACEHOLDERS = ("--", "?", "-1", "n/a", "#n/a", "na", "<na>", "nan", "null", "none", "unknown")
+_SEVERAL_LABELS = re.compile(r"\d+(?:(?: ?[,;|] ?| )\d+)+|\[[^][,]+,[^][]+\]|\[(?:\d+ )+\d+\]")
 _RARE_ROWS, _AMONG_ROWS = 2, 100
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -43,6 +45,12 @@ def examples_of(table: Table, options: ReadOptions) -> Examples:
     labels, notes = _one_spelling(_named(stored, class_names) if class_names else stored)
 
     marks = {label for label in set(labels) if label_key(label) in _UNLABELLED}
+    counts = Counter(filter(None, labels))
+    # A small class beside two others may stand for "no label", as "-" does in SNLI.
+    small = [label for label in counts if 10 * counts[label] < len(labels) and len(counts) > 2]
+    if "-" in small and "+" not in counts:
+        marks.add("-")
+    notes += _doubtful_classes(table, labels, small)
     unlabelled = [row for row in every_row if labels[row] in marks]
     rows = [row for row in every_row if labels[row] not in marks]
     blank = [row for row in rows if not (labels[row] and all(texts[row]))]
@@ -123,6 +131,24 @@ def _rare_classes(table: Table, labels: list[str], rows: list[int]) -> list[str]
     return [note] if rare else []
 
 
+def _doubtful_classes(table: Table, labels: list[str], small: list[str]) -> list[str]:
+    """Warn of small classes that look like no label, or like several."""
+    keys, notes = set(map(label_key, set(labels))), list[str]()
+    for label in small:
+        parts = [label_key(part.strip()) for part in re.split("[,;|]", label)]
+        if label_key(label) in _PLACEHOLDERS:
+            advice = "If it means that a row has no label, write 'unlabelled' instead"
+        elif len(parts) > 1 and all(parts) and keys.issuperset(parts):
+            advice = "It joins the names of other classes, but a row takes one label"
+        else:
+            continue
+        rows = table.listed([row for row, own in enumerate(labels) if own == label])
+        notes.append(f"Warning: {shown(label)} counts as a class ({rows}). {advice}.")
+        if len(notes) == 5:
+            break
+    return notes
+
+
 def _refusal(table: Table, row: int, column: int, cause: str) -> ValueError:
     return ValueError(f"{table.where(row)}: column {shown(table.columns[column])} {cause}.")
 
@@ -148,10 +174,13 @@ def _label(table: Table, row: int, column: int) -> str:
     if value is None or value != value:
         return ""
     if not isinstance(value, (str, int, float)):
-        raise _refusal(table, row, column, f"holds {shown(value)}, but a row has one label")
+        raise _refusal(table, row, column, f"holds {shown(value)}, but a row takes one label")
     label = " ".join(str(value).split())
     if whole := WHOLE_NUMBER.fullmatch(label):
         return str(int(whole[1]))
+    if _SEVERAL_LABELS.fullmatch(label):  # "4,27" may also be a decimal
+        cause = f"holds {shown(value)}, but a row takes one label: a name or a whole number"
+        raise _refusal(table, row, column, cause)
     if isinstance(value, float) or re.fullmatch(r"[+-]?\d*[.,]\d+", label):
         cause = f"holds {shown(value)}, but a label is a name or a whole number"
         raise _refusal(table, row, column, cause)

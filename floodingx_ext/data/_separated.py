@@ -28,6 +28,8 @@ def read_separated(source: str, lines: Lines, options: ReadOptions) -> Table:
     if not any(line.strip() for line in lines):
         raise ValueError(f"{source} is empty.")
     csv.field_size_limit(MAX_BYTES)
+    if options.separator == " " and not _is_spaced_table(source, lines, options):
+        return _read_labelled_lines(source, lines, options)
     named = None if options.header is False else _named_header(lines, options)
     separator = named[1] if named else options.separator
     separator = separator or _steadiest_separator(source, lines, options.quoting)
@@ -38,22 +40,59 @@ def read_separated(source: str, lines: Lines, options: ReadOptions) -> Table:
     return _with_header(table, bool(named), titles, options)
 
 
-def read_cells(source: str, rows: list[list[str]], options: ReadOptions) -> Table:
-    """Read a sheet, whose cells are already apart, with the same rules for its header."""
-    filled = [(n, cells) for n, cells in enumerate(rows, 1) if "".join(cells).strip()]
+def read_cells(source: str, filled: list[tuple[int, list[str]]], options: ReadOptions) -> Table:
+    """Read a sheet's numbered rows, all of one width, with the same rules for the header."""
     top = [cells for _, cells in filled[:_TITLE_LINES]]
     named = [
         i
         for i, cells in enumerate(top)
-        if options.header is not False and _names_both(cells, options)
+        if options.header is not False and names_both(cells, options)
     ]
     start = (named or [i for i, cells in enumerate(top) if sum(map(bool, cells)) > 1] or [0])[0]
-    width = max(len(cells) for _, cells in filled)
-    used = [c for c in range(width) if any(c < len(row) and row[c] for _, row in filled[start:])]
-    body = [[row[c] if c < len(row) else "" for c in used] for _, row in filled[start:]]
+    used = [c for c in range(len(top[0])) if any(row[c] for _, row in filled[start:])]
+    body = [[row[c] for c in used] for _, row in filled[start:]]
     columns, numbers = [str(c + 1) for c in range(len(used))], [number for number, _ in filled]
     table = Table(source, columns, body, numbers[start:], "row", has_header=False)
     return _with_header(table, bool(named), numbers[:start], options)
+
+
+def _is_spaced_table(source: str, lines: Lines, options: ReadOptions) -> bool:
+    """Whether spaces part cells, as in R's tables, so that a text of several words has quotes."""
+    if options.quoting:
+        return options.quoting != "none"
+    start = named[0] if (named := _named_header(lines, options)) else 0
+    try:
+        rows = _parse(source, lines, start, " ", None).rows
+    except _RowError:
+        sample = [line.strip() for line in itertools.islice(lines, _SAMPLE_LINES) if line.strip()]
+        # Nearly all such lines have a quote at an end, and then the table's own error is wanted.
+        return 2 * sum('"' in (line[0], line[-1]) for line in sample) > len(sample)
+    return bool(named) or any(" " in cell for row in rows for cell in row)
+
+
+def _read_labelled_lines(source: str, lines: Lines, options: ReadOptions) -> Table:
+    """Read lines such as "pos a fine film", whose label is the first word or the last."""
+    filled = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
+    firsts = [[*line.split(None, 1), ""][:2] for line in filled.values()]
+    lasts = [["", *line.rsplit(None, 1)][-2:] for line in filled.values()]
+    named = options.header is not False and names_both(firsts[0], options)
+    if named:
+        is_last = names.key(lasts[0][1]) in _known_names(options)[0]
+    elif options.label in ("1", "2"):
+        is_last = options.label == "2"
+    else:  # labels are few, but more than one, and are no punctuation
+        starts, ends = {row[0] for row in firsts}, {row[1] for row in lasts}
+        is_last = all(end[-1].isalnum() for end in ends) and len(ends) > 1
+        is_last &= len(ends) < len(starts) or len(starts) == 1
+    table = Table(source, ["1", "2"], lasts if is_last else firsts, list(filled), has_header=False)
+    if named or options.header:
+        _take_header(table)
+    else:
+        table.columns = ["text", "label"] if is_last else ["label", "text"]
+        table.notes.append(
+            f"Took the {'last' if is_last else 'first'} word of a line as its label."
+        )
+    return table
 
 
 def _with_header(table: Table, is_named: bool, titles: list[int], options: ReadOptions) -> Table:
@@ -90,7 +129,7 @@ def _known_names(options: ReadOptions) -> tuple[set[str], set[str]]:
     return {*names.LABELS} | keys([options.label]), texts | keys(options.text)
 
 
-def _names_both(cells: Iterable[str], options: ReadOptions) -> bool:
+def names_both(cells: Iterable[str], options: ReadOptions) -> bool:
     labels, texts = _known_names(options)
     keys = {names.key(cell) for cell in cells if cell and len(cell) < _LONGEST_NAME}
     return bool(len(keys) > 1 and keys & labels and keys & texts)
@@ -101,7 +140,7 @@ def _named_header(lines: Lines, options: ReadOptions) -> tuple[int, str] | None:
     filled = ((index, line) for index, line in enumerate(lines) if line.strip(" \t,;|"))
     for index, line in itertools.islice(filled, _TITLE_LINES):
         for separator in options.separator or SEPARATORS:
-            if _names_both(_cells(line, separator), options):
+            if names_both(_cells(line, separator), options):
                 return index, separator
     return None
 
@@ -127,7 +166,8 @@ def _steadiest_separator(source: str, lines: Lines, quoting: str | None) -> str:
     if steadiness(best) < 0.6:
         raise ValueError(
             f"{source} is not a table: no tab, comma, semicolon or pipe cuts its lines into equal "
-            "numbers of cells. It needs a text column and a label column; see --separator."
+            "numbers of cells. It needs a text column and a label column; see --separator. If "
+            "each line is a label, a space and a text, pass --separator space."
             + _single_quote_advice(sample)
         )
     return best

@@ -11,10 +11,13 @@ SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "pipe"}
 
 
 def _separator(value: object) -> str:
-    by_name = {name: character for character, name in SEPARATORS.items()} | {r"\t": "\t"}
+    by_name = {name: character for character, name in SEPARATORS.items()} | {
+        r"\t": "\t",
+        "space": " ",
+    }
     character = by_name.get(as_text(value).lower(), as_text(value))
     if len(character) != 1 or character in '"\r\n':
-        raise ValueError(f"must be one character or 'tab', not {value!r}")
+        raise ValueError(f"must be one character, 'tab' or 'space', not {value!r}")
     return character
 
 
@@ -27,7 +30,7 @@ class ReadOptions:
     label: str | None = option(COLUMN)
     """The column of labels, by name or by number from 1."""
     separator: str | None = option(Kind(_separator, "CHARACTER"))
-    """The character between cells, or the word tab."""
+    """The character between cells, or the word tab or space."""
     quoting: Literal["csv", "single", "none"] | None = option(one_of(("csv", "single", "none")))
     """Whether double quotes enclose cells (csv), single quotes do (single), or quotes are part of
     the text (none)."""

@@ -181,11 +181,22 @@ def test_columns_are_chosen(read, header, row, options, texts, label):
         ("a.jsonl", '{"text": "a"}\n{"text": "b", "label": 1}', "line 1: .*has no label"),
         ("a.jsonl", '{"text": "a", "label": NaN}', "line 1: .*has no label"),
         ("a.jsonl", '{"text": null, "label": 1}', "line 1: .*has no text"),
-        ("a.jsonl", '{"text": "a", "label": [1, 2]}', "a row has one label"),
+        ("a.jsonl", '{"text": "a", "label": [1, 2]}', "a row takes one label"),
         ("a.jsonl", '{"text": "a\\ud83d", "label": 1}', "surrogate"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": ', "line 2 is not JSON"),
         ("a.jsonl", "[" * 100_000, "line 1 is not JSON"),
-        ("a.json", '[["a", 1]]', "each row must hold one object"),
+        ("a.json", '["a", 1]', "each row must hold one object or one array"),
+        ("a.json", '[["a", 1], ["b"]]', "row 2 .*an array of 2 value"),
+        (
+            "a.jsonl",
+            '["a b", 1]\n\n["b c", ["x","y"]]\n["c d", 1]',
+            "line 3: .*a row takes one label",
+        ),
+        ("a.txt", "pos a fine film\nneg dull\n", "--separator space"),
+        *(
+            ("a.tsv", f"text\tlabel\na\t4\nb\t{cell}\n", "line 3: .*a row takes one label")
+            for cell in ("4,27", "4,27,3", "4; 27", "4|27", "4 27", "[4 27]", "['joy', 'fear']")
+        ),
         ("a.parquet", "text,label\n", "cannot be read as Parquet"),
     ],
     ids=lambda value: str(value)[:30],
@@ -220,6 +231,51 @@ def test_the_limit_holds_for_what_parquet_unpacks_to(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "MAX_BYTES", 10**6)
     with pytest.raises(ValueError, match="unpacked"):
         read_examples(tmp_path / "a.parquet")
+
+
+def test_the_limit_holds_for_a_parquet_column_of_categories(tmp_path, monkeypatch):
+    texts = pyarrow.array(["long " * 200] * 5000).dictionary_encode()
+    columns = {"text": texts, "label": [0, 1] * 2500}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+    assert len(read_examples(tmp_path / "a.parquet")) == 5000
+    monkeypatch.setattr(table, "MAX_BYTES", 10**6)
+    with pytest.raises(ValueError, match="unpacked"):
+        read_examples(tmp_path / "a.parquet")
+
+
+def with_labels(counts):
+    labels = [label for label, count in counts.items() for _ in range(count)]
+    return "text\tlabel\n" + "".join(f"film {n}\t{label}\n" for n, label in enumerate(labels))
+
+
+def test_a_dash_for_no_agreed_label_is_no_class(read):
+    examples = read(with_labels({"yes": 60, "no": 60, "maybe": 60, "-": 4}))
+    assert examples.counts() == {"maybe": 60, "no": 60, "yes": 60}
+    assert examples.notes == ["Left out 4 row(s) marked as unlabelled: lines 182, 183, 184, 185."]
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [
+        {"+": 60, "0": 60, "-": 4},
+        {"spam": 60, "-": 4},
+        {"a": 60, "b": 60, "-": 60, "none": 60},
+        {"arts": 60, "news": 60, "arts, crafts": 4},
+    ],
+)
+def test_a_class_that_only_looks_odd_stays(read, counts):
+    examples = read(with_labels(counts))
+    assert (examples.counts(), examples.notes) == (counts, [])
+
+
+@pytest.mark.parametrize(
+    ("label", "advice"),
+    [("?", "'unlabelled'"), ("N/A", "'unlabelled'"), ("-1", "'unlabelled'"), ("a|B", "one label")],
+)
+def test_a_small_class_that_may_be_no_label_or_several_draws_a_warning(read, label, advice):
+    (note,) = read(with_labels({"a": 60, "b": 60, label: 3})).notes
+    assert note.startswith(f"Warning: {label!r} counts as a class (lines 122, 123, 124).")
+    assert advice in note
 
 
 def test_inspect_tells_what_was_read_and_what_was_passed_over(floodingx, tmp_path):

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import json
+import lzma
 import pathlib
 import pickle
 import tracemalloc
@@ -54,6 +55,13 @@ UNTIDY = [["Reviews"], [], [None, "Text", "LABEL"], [None, *ROWS[0]], [], [None,
         ("a.json", json.dumps({"version": 1, "data": RECORDS}, indent=2), {}),
         ("a.json", json.dumps({"train": [{}], "test": RECORDS}), {"part": "test"}),
         ("a.jsonl", "\n".join(json.dumps({"text": t, "label": [c]}) for t, c in ROWS), {}),
+        ("a.json", json.dumps({"train": ROWS}), {}),
+        ("a.json", json.dumps({"train": RECORDS[:1], "test": ROWS}), {"part": "test"}),
+        ("a.json", json.dumps({"sizes": [[1, 2]], "data": RECORDS}), {}),
+        ("a.json", json.dumps([("Text", "Label"), *ROWS], indent=1), {}),
+        ("a.json", json.dumps([("x", "y"), *ROWS]), {"header": True, "text": ("x",)}),
+        ("a.json", json.dumps({"columns": ["text", "y"], "index": [0, 1], "data": ROWS}), {}),
+        ("a.jsonl", "\n".join(json.dumps(row[::-1]) for row in ROWS), {}),
         ("a.train", "__label__pos a fine film\n\n__label__neg dull; too long\n", {}),
         ("a.train", "__label__pos a fine film\n__label__neg\xa0dull; too long\n", {}),
         ("a.xlsx", workbook(before=[["Read me"]], data=UNTIDY, after=[["Thanks"], ["again"]]), {}),
@@ -69,6 +77,61 @@ UNTIDY = [["Reviews"], [], [None, "Text", "LABEL"], [None, *ROWS[0]], [], [None,
 )
 def test_every_format_gives_the_same_rows(read, name, content, options):
     assert rows_of(read(content, name, **options)) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("pos a fine film\nneg dull; too long\n", {}),
+        ("\npos  a fine film \r\n\nneg\tdull; too long", {}),
+        ("label text\npos a fine film\nneg dull; too long\n", {}),
+        ("text label\na fine film pos\ndull; too long neg\n", {}),
+        ("a fine film pos\ndull; too long neg\n", {"label": "2"}),
+        ('"id" "text" "label"\n1 "a fine film" "pos"\n2 "dull; too long" "neg"\n', {}),
+        ('pos "a fine film"\nneg "dull; too long"\n', {"header": False}),
+    ],
+)
+def test_a_space_may_part_label_and_text(read, content, options):
+    assert rows_of(read(content, "a.txt", separator=" ", **options)) == ROWS
+
+
+def test_the_label_is_at_the_end_of_the_line_where_fewer_words_occur(read):
+    last = read('so "good 1\nbad 0\nfine by me 1\n', separator=" ")
+    assert rows_of(last) == [('so "good', "1"), ("bad", "0"), ("fine by me", "1")]
+    assert last.notes == ["Took the last word of a line as its label."]
+    assert read("1 bad .\n2 so so .\n3 good !\n", separator=" ").labels == ["1", "2", "3"]
+    with pytest.raises(ValueError, match="line 2: column 'text' has an empty text"):
+        read("1 so good .\n0\n", separator=" ")
+    with pytest.raises(ValueError, match="line 3 opens a quote"):
+        read('1 "so good"\n0 "so bad"\n1 "cut off\n', separator=" ")
+
+
+def test_formatted_empty_cells_of_a_workbook_cost_nothing(read):
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for number, row in enumerate([("text", "label"), *ROWS * 100], 1):
+        book.active.append(row)
+        book.active.cell(number, 16_384).number_format = "0.00"
+    book.active.cell(50_000, 1).number_format = "0.00"
+    book.active.cell(7, 16_000, "a stray remark")
+    book.save(content)
+    tracemalloc.start()
+    examples = read(content.getvalue(), "a.xlsx")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows_of(examples) == ROWS * 100
+    assert peak < 2e6  # the padded rows would take 26 MB
+
+
+@pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
+def test_the_limit_holds_for_what_a_folder_unpacks_to(tmp_path, monkeypatch, suffix, module):
+    for label in ("pos", "neg"):
+        (tmp_path / label).mkdir()
+        (tmp_path / label / f"1.txt.{suffix}").write_bytes(module.compress(b"word " * 1200))
+    monkeypatch.setattr(table, "MAX_BYTES", 12_000)
+    assert len(read_examples(tmp_path)) == 2
+    (tmp_path / "pos/2.txt").write_bytes(b"\xff")  # to read it would give another error
+    with pytest.raises(ValueError, match="unpacks to more than the limit"):
+        read_examples(tmp_path)
 
 
 def test_a_folder_per_class(tmp_path):
@@ -99,7 +162,7 @@ def test_a_folder_per_class(tmp_path):
         ("a.xlsx", workbook(a=[*UNTIDY, [None, "x"]]), "row 7: column 'LABEL' has no label"),
         ("a.json", '[\n{"text": "a",\n"label": }]', "line 3 is not JSON"),
         ("a.json", '{"text": {"0": "a"}, "label": {"0": 1}}', "no list of rows"),
-        ("a.txt", "__label__a x\n__label__a __label__b y\n", "line 2: .*a row has one label"),
+        ("a.txt", "__label__a x\n__label__a __label__b y\n", "line 2: .*a row takes one label"),
         ("a.csv", "pos;'a fine film'\nneg;'dull; too long'", "--quoting single"),
         ("a.csv", "label;text\nneg;'dull; too long'", "--quoting single"),
         ("a.csv", b"text,label\r" + b"a,1\r" * 14 + b"caf\xe9,1\r", "line 16 .*--encoding"),
