@@ -106,7 +106,7 @@ def _read(place: Path | zipfile.Path) -> WordNet:
 
 
 def _usual_places(nltk_data: Path | None) -> list[Path]:
-    prefixes = [sys.prefix, _SYSTEM, _SYSTEM / "local"]
+    prefixes = [Path(sys.prefix), _SYSTEM, _SYSTEM / "local"]
     roots = [nltk_data, *os.environ.get("NLTK_DATA", "").split(os.pathsep), "~/nltk_data"]
     roots += [Path(top, under, "nltk_data") for top in prefixes for under in ("", "share", "lib")]
     if sys.platform == "win32":
