@@ -71,5 +71,6 @@ OFFENSIVE = _set("""
     gyp gypsy harlot hillbilly homo hooker horny hussy hustler idiot imbecile loony madhouse midget
     mongoloid mongrel moron moronic mulatto negro niggard niggardly nympho oriental pansy pecker
     piddle piss pissed prick puss pussy queer queerly rape retard retarded screw shit shitty sissy
+    queerness gayness
     slattern slut sodding spastic squaw streetwalker tart tit tramp turd twat wench whore whorehouse
 """)
