@@ -8,7 +8,7 @@ Sums: TypeAlias = tuple[tuple[Tensor | None, ...], ...]  # by class, then parame
 TOTALS = ("within", "within_pairs", "batches", "skipped")  # as Ledger in csrc/cells.h has them
 
 
-class Account(NamedTuple):
+class TrackerSums(NamedTuple):
     """What a tracker's batch is added to."""
 
     sums: Sums  # of the batch's classes

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import extension
-from floodingx_ext._accordance.backend import Account, Backend
+from floodingx_ext._accordance.backend import Backend, TrackerSums
 from floodingx_ext._accordance.checks import check
 from floodingx_ext._accordance.forms import Gradients
 from floodingx_ext._accordance.kernels import Aliased, DeclinedError, Kernels, why_no_kernel
@@ -62,12 +62,16 @@ def _attempt(kernels: Kernels, operation: Callable[[Kernels], Tensor]) -> Tensor
 
 
 def accumulate(
-    given: Gradients, checked: Gradients, device: torch.device, classes: list[int], account: Account
+    given: Gradients,
+    checked: Gradients,
+    device: torch.device,
+    classes: list[int],
+    targets: TrackerSums,
 ) -> Tensor:
     """``device`` is that of the sums, which for gradients on MPS is the CPU."""
     _warn_if_aliased(_find_aliased(given))
     local = on_host(checked) if device.type == "cpu" else checked
-    return _for_checked(local, device, like=account.sums[0]).accumulate(classes, account)
+    return _for_checked(local, device, like=targets.sums[0]).accumulate(classes, targets)
 
 
 def _local(gradients: Gradients) -> Backend:

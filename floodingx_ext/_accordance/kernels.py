@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import extension
-from floodingx_ext._accordance.backend import Account, Sums
+from floodingx_ext._accordance.backend import Sums, TrackerSums
 from floodingx_ext._accordance.forms import Gradients
 
 Aliased = tuple[int, int] | None  # two gradients that are the same tensors
@@ -38,8 +38,8 @@ class Kernels:
     def accordance(self, classes: list[int], batches: list[int]) -> Tensor:
         return self._result(extension.native.accordance(*self._operands, classes, batches))
 
-    def accumulate(self, classes: list[int], account: Account) -> Tensor:
-        return self._result(extension.native.accumulate(*self._operands, classes, *account))
+    def accumulate(self, classes: list[int], targets: TrackerSums) -> Tensor:
+        return self._result(extension.native.accumulate(*self._operands, classes, *targets))
 
     def combine(self, weights: Tensor, sums: Sums, adds: bool) -> Tensor:
         """Write the sums. The result is only ``weights`` again."""

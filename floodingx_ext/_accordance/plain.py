@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from floodingx_ext._accordance.backend import TOTALS, Account
+from floodingx_ext._accordance.backend import TOTALS, TrackerSums
 from floodingx_ext._accordance.forms import Gradients
 from floodingx_ext._accordance.labels import index_values
 from floodingx_ext._utils import float64_device, to_device
@@ -103,8 +103,8 @@ class Plain:
         mean, _ = _mean_and_weights(blocks, classes, batches)
         return mean.to(cosine_dtype(self._gradients)).to(self._device)
 
-    def accumulate(self, classes: list[int], account: Account) -> Tensor:
-        sums, ledger, slots = account
+    def accumulate(self, classes: list[int], targets: TrackerSums) -> Tensor:
+        sums, ledger, slots = targets
         blocks = Blocks(self._gradients, self._device, self._parameters)
         mean, weights = _mean_and_weights(blocks, classes, [])
         for parameter in self._parameters:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from floodingx_ext._accordance import dispatch
-from floodingx_ext._accordance.backend import TOTALS, Account
+from floodingx_ext._accordance.backend import TOTALS, TrackerSums
 from floodingx_ext._accordance.checks import check
 from floodingx_ext._accordance.forms import SAME_PARAMETERS_HINT, Gradients, Grads, parse
 from floodingx_ext._accordance.functions import gram
@@ -96,8 +96,8 @@ class AccordanceTracker:
         present, classes = list(dict.fromkeys(values)), index_values(values)
 
         if all(label in self._sums for label in present):
-            account = self._account(present)
-            mean = dispatch.try_kernels(gradients, lambda ours: ours.accumulate(classes, account))
+            targets = self._targets(present)
+            mean = dispatch.try_kernels(gradients, lambda ours: ours.accumulate(classes, targets))
             if mean is not None:
                 return
         checked, devices = check(gradients)
@@ -110,7 +110,7 @@ class AccordanceTracker:
         device = float64_device(devices[0])
         self._grow(present, self._layouts_for(checked), device)
         self._keys, self._result_device = keys, devices[0]
-        dispatch.accumulate(gradients, checked, device, classes, self._account(present))
+        dispatch.accumulate(gradients, checked, device, classes, self._targets(present))
 
     def compute(self) -> Tensor:
         """Return the mean cosine over pairs that differ in class and batch, as 0-d float32."""
@@ -205,10 +205,10 @@ class AccordanceTracker:
             **dict(zip(TOTALS, values, strict=False)),
         }
 
-    def _account(self, labels: Sequence[Label]) -> Account:
+    def _targets(self, labels: Sequence[Label]) -> TrackerSums:
         slots = {label: slot for slot, label in enumerate(self._sums)}
         sums = tuple(self._sums[label] for label in labels)
-        return Account(sums, self._ledger, [slots[label] for label in labels])
+        return TrackerSums(sums, self._ledger, [slots[label] for label in labels])
 
     def _device(self) -> torch.device | None:
         return next((s.device for row in self._sums.values() for s in row if s is not None), None)
