@@ -79,6 +79,7 @@ class Cases:
         return self._verdict(name, models=models) | {"training": courses}
 
     def _verdict(self, name: str, **options: Any) -> Result:
+        options["attacks"] = ("wordnet-swap", "char-edit")  # as the plan has it
         page = compare(**self._data(), examples=_EXAMPLES, output=self.work / name, **options).page
         verdict: Result = json.loads(page.with_suffix(".json").read_text())
         return verdict
