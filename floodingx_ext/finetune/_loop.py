@@ -121,9 +121,9 @@ def _copy_search(plain: StoredRun, target: RunFolder, settings: Settings) -> Non
             target.begin()
             for event in plain.events()[1:]:
                 target.log(event)
-            outcome = {name: found[name] for name in ("search", "readings")}
+            outcome = {name: found[name] for name in ("search", "readings", "train_seconds")}
             own = {name: value for name, value in result.items() if name != "shared_search"}
-            target.finish(lambda _: None, {**own, **outcome, "train_seconds": 0})
+            target.finish(lambda _: None, own | outcome)
 
 
 class _Loop:

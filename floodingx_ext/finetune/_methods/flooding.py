@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import time
 from typing import Any
 
 import torch
@@ -145,24 +146,31 @@ class PlainWithSearch(Search):
         super().__init__(job)
         self._probing = {name: getattr(job.settings, name) for name in PROBE_SETTINGS}
         self._is_whole = True  # unless a part of the run was trained without these readings
+        self._seconds = 0.0  # that the readings took
 
     @property
     def validates_itself(self) -> bool:  # type: ignore[override]
         return self._is_whole and self.search.result().source != "accordance"
 
     def finish_step(self, step: int, loss: float) -> list[Event]:
-        return super().finish_step(step, loss) if self.validates_itself else []
+        started = time.monotonic()
+        events = super().finish_step(step, loss) if self.validates_itself else []
+        self._seconds += time.monotonic() - started
+        return events
 
     def outcome(self) -> dict[str, Any]:
-        return {"shared_search": super().outcome() | self._probing} if self._is_whole else {}
+        found = super().outcome() | self._probing | {"train_seconds": round(self._seconds, 3)}
+        return {"shared_search": found} if self._is_whole else {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "probing": self._probing} if self._is_whole else {}
+        own = {"probing": self._probing, "seconds": self._seconds}
+        return super().state_dict() | own if self._is_whole else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._is_whole = state.get("probing") == self._probing
         if self._is_whole:
             super().load_state_dict(state)
+            self._seconds = state["seconds"]
 
 
 class SecondRun(FixedFlooding):

@@ -61,8 +61,10 @@ class PlannedModel:
             passes = settings.applicable().get("adv_steps", 1)
             task = task._replace(work=len(splits.train) * settings.epochs * passes)
             result = StoredRun(self.source).result()
-            seconds = result["train_seconds"] - result.get("search_seconds", 0)
-            return task._replace(done=task.work, seconds=seconds)
+            searched = result.get("search_seconds") or result.get("shared_search", {}).get(
+                "train_seconds", 0
+            )
+            return task._replace(done=task.work, seconds=result["train_seconds"] - searched)
         return task
 
 
