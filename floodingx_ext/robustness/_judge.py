@@ -21,7 +21,7 @@ from floodingx_ext.robustness._metrics import (
     examples_to_settle,
     formatted,
     paired_difference,
-    reach_of_seeds,
+    reaches_of_seeds,
 )
 
 _LEAST_GAIN = 0.01  # a smaller difference is not worth more examples
@@ -144,7 +144,7 @@ def judge(name: str, baseline: str, pairs: Sequence[Pair], spare_rows: int = 0) 
     outcome, more = outcome_of(by_seed, bool(warnings)), None
     if outcome == "harder" and WORST in gains and gains[WORST]["high"] < 0:
         outcome = "not shown"
-    elif outcome == "not shown" and reach_of_seeds(by_seed) < abs(gains[stage]["value"]) / 100:
+    elif outcome == "not shown" and reaches_of_seeds(by_seed)[0] < abs(gains[stage]["value"]) / 100:
         missing = examples_to_settle(by_seed, _LEAST_GAIN) - len(by_seed[0])
         more = min(missing, spare_rows) if 0 < missing <= _HOPE * spare_rows else None
     means = [100 * sum(own) / len(own) for own in by_seed]

@@ -73,29 +73,31 @@ def paired_difference(by_seed: Sequence[Sequence[int]]) -> dict[str, float]:
 
     Over the examples, the interval is Bonett and Price's: one made-up win and one loss keep it
     sound where the two models hardly ever differ. With several seeds, it is widened by Student's
-    interval for the part of their spread that the examples' noise does not explain.
+    interval for the part of their spread that the examples' noise does not explain. Few seeds may
+    agree by chance, so it is never narrower than Student's interval on the seeds' means alone.
     """
     padded = numpy.append(numpy.mean(by_seed, axis=0), [-1, 1])
     centre = float(padded.mean())
-    reach = math.hypot(_Z_95 * padded.std() / math.sqrt(len(padded)), reach_of_seeds(by_seed))
+    excess, whole = reaches_of_seeds(by_seed)
+    reach = max(math.hypot(_Z_95 * padded.std() / math.sqrt(len(padded)), excess), whole)
     value = 100 * sum(map(sum, by_seed)) / sum(map(len, by_seed))
     low, high = max(centre - reach, -1), min(centre + reach, 1)
     return {"value": value, "low": 100 * low, "high": 100 * high}
 
 
-def reach_of_seeds(by_seed: Sequence[Sequence[int]]) -> float:
+def reaches_of_seeds(by_seed: Sequence[Sequence[int]]) -> tuple[float, float]:
+    """Return the reach of the seeds' spread beyond the examples' noise, and of all of it."""
     from scipy import stats
 
     table = numpy.array(by_seed, dtype=float)
     seeds, examples = table.shape
     if seeds < 2:
-        return 0.0
+        return 0.0, 0.0
     means = table.mean(1)
     residuals = table - means[:, None] - table.mean(0) + means.mean()
     noise = (residuals**2).sum() / ((seeds - 1) * max(examples - 1, 1)) / examples
-    return float(stats.t.ppf(0.975, seeds - 1)) * math.sqrt(
-        max(means.var(ddof=1) - noise, 0) / seeds
-    )
+    scale, variance = float(stats.t.ppf(0.975, seeds - 1)) / math.sqrt(seeds), means.var(ddof=1)
+    return scale * math.sqrt(max(variance - noise, 0)), scale * math.sqrt(variance)
 
 
 def examples_to_settle(by_seed: Sequence[Sequence[int]], least_gain: float) -> int:
