@@ -41,9 +41,8 @@ def _contenders(name: str, victim: Victim, paths: ResourcePaths) -> dict[str, An
             textattack.transformations.WordSwapMaskedLM, masked_language_model=paths.masked_lm
         ),
     }
-    wrapper = textattack.models.wrappers.HuggingFaceModelWrapper(
-        victim.scorer.model, victim.scorer.tokenizer
-    )
+    scorer: Any = victim.scorer
+    wrapper = textattack.models.wrappers.HuggingFaceModelWrapper(scorer.model, scorer.tokenizer)
     # New ones, so that no attack gains from another's cache.
     resources = Resources([AttackSettings(name)], paths, CPU)
     return {

@@ -70,7 +70,7 @@ class Cases:
 
     def _trained(self, epochs: int, level: float | None = None) -> Path:
         output = self.work / "models" / f"{epochs}-epochs-{level or 'plain'}"
-        options = self._data() | _TRAINING | {"epochs": epochs, "seed": _SINGLE_SEED}
+        options: Result = self._data() | _TRAINING | {"epochs": epochs, "seed": _SINGLE_SEED}
         method = "flooding" if level else "plain"
         return train(method=method, level=level, output=output, **options).output
 

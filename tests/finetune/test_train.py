@@ -255,7 +255,7 @@ def test_help(floodingx, command):
 
 @pytest.mark.parametrize(
     ("name", "tables", "results"),
-    [("overfitting", report.tables, plan.RESULTS), ("results", evidence.tables, evidence.RESULTS)],
+    [("flood-level", report.tables, plan.RESULTS), ("results", evidence.tables, evidence.RESULTS)],
 )
 def test_a_studys_page_shows_what_its_recorded_runs_give(name, tables, results):
     page = (ROOT / f"docs/{name}.md").read_text()
