@@ -18,7 +18,7 @@ from floodingx_ext.finetune._learner import Learner
 from floodingx_ext.finetune._settings import SEARCH, TRAINING_METHODS, TWO_RUNS
 from tests.finetune.helpers import assert_same_run, log_of, result_of, weights, write_rows
 from tests.reference import ROOT
-from tests.training.test_processes import launch
+from tests.training.test_processes import launch, leave
 
 ONE_RUN = [method for method in (*TRAINING_METHODS, SEARCH) if method != TWO_RUNS]
 
@@ -224,3 +224,4 @@ def run_on_each_rank(folder, model, model_without_dropout):
 
 if __name__ == "__main__":
     run_on_each_rank(*map(Path, sys.argv[1:]))
+    leave()

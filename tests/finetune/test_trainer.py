@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from floodingx_ext import flood, probe_accordance
 from tests.losses import JOINABLE, UNLIKE, generated_losses, per_row
 from tests.training.test_flooding import script_probes
-from tests.training.test_processes import launch
+from tests.training.test_processes import launch, leave
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -331,5 +331,5 @@ if __name__ == "__main__":
     searching = make_trainer(sys.argv[1], "auto", make_rows(64), num_train_epochs=1)
     searching.train()
     assert len(searching.flooding.search.result().history) == 4
-    torch.distributed.barrier()
     print("rank passed")
+    leave()

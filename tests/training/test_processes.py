@@ -216,6 +216,18 @@ def launch(module, *arguments):
     return run_python(*command, env=environment)
 
 
+def leave():
+    """End a process that `launch` started, without shutting the interpreter down.
+
+    A thread of gloo that frees a tensor during the shutdown aborts the process, even after
+    `destroy_process_group`: pytorch/pytorch#190489.
+    """
+    dist.barrier()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
+
+
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
@@ -242,7 +254,7 @@ def main(folder):
         except (Exception, pytest.fail.Exception):
             outcome = traceback.format_exc()
         Path(folder, f"{name}-{dist.get_rank()}").write_text(outcome)
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":
