@@ -1,6 +1,7 @@
 """Fast, exact gradient accordance and Flooding-X for PyTorch."""
 
 from floodingx_ext._accordance import AccordanceTracker, accordance, combine, cosine_matrix, gram
+from floodingx_ext._edits import edit_words
 from floodingx_ext._training import (
     ClassGradients,
     Flooding,
@@ -26,6 +27,7 @@ __all__ = [
     "class_gradients",
     "combine",
     "cosine_matrix",
+    "edit_words",
     "flood",
     "gram",
     "probe_accordance",

@@ -1,32 +1,63 @@
-"""Carries out the cases. Each leaves a result file that holds none of the data's texts."""
+"""The runs of PLAN.md. Each leaves a small result, which holds none of the data's texts."""
 
 import dataclasses
-import json
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from floodingx_ext.finetune import FIRST_RUN, TWO_RUNS, StoredRun, reversed_steps, train
-from floodingx_ext.robustness import compare
+import torch
+
+from benchmarks.evidence.candidates import SameAnswer, WorstOfTwo, unseen_rows
+from floodingx_ext._options import Parsed
+from floodingx_ext._runs import Processes, as_a_guest
+from floodingx_ext.data import DataSource, Examples, evaluation_rows, load_splits
+from floodingx_ext.finetune import (
+    FIRST_RUN,
+    TWO_RUNS,
+    SharedSearch,
+    StoredRun,
+    reversed_steps,
+    run_training,
+    settings_for,
+)
+from floodingx_ext.robustness import attack
+from floodingx_ext.robustness._attacked import read_model
+from floodingx_ext.robustness._attacks import EXACT
 
 Result = dict[str, Any]
 
-SEEDS = {"fp32": (1, 2, 3), "bf16": (1, 3)}
-_SINGLE_SEED = 1
+SEEDS = (1, 2, 3)
 LEVELS = (0.02, 0.1, 0.3)
-EPOCHS = (4, 12, 36)
-LEVEL_OF_LONG_RUNS = 0.1
-_METHODS = (TWO_RUNS, "label-smoothing")
-_EXAMPLES = 400
+SHARES = (0.25, 0.5, 0.75)
+SHARE = 0.5  # the best of them
+_ROWS, _ROWS_TO_CHOOSE_ON = 8000, 600
 _TRAINING = {
     "model": "sentence-transformers/all-MiniLM-L6-v2",
-    "rows": 8000,
-    "validation_rows": 256,
-    "epochs": EPOCHS[0],
+    "epochs": 12,
     "learning_rate": 1e-4,
     "group_by_length": True,
-    "precision": "bf16",
 }
+CANDIDATES: dict[str, Result] = {
+    "plain": {},
+    **{f"edits-{share}": {"edits": share} for share in SHARES},
+    "worst-of-two": {"edits": SHARE},
+    "same-answer": {"edits": SHARE},
+}
+ON_EVERY_SEED: dict[str, Result] = {
+    "plain": {},
+    "flooding-x": {"method": TWO_RUNS},
+    "label-smoothing": {"method": "label-smoothing"},
+    "edits": {"edits": SHARE},
+    "edits-flooding-x": {"method": TWO_RUNS, "edits": SHARE},
+}
+ON_ONE_SEED: dict[str, Result] = {
+    "freelb": {"method": "freelb"},
+    **{f"level-{level}": {"method": "flooding", "level": level} for level in LEVELS},
+    **{kind: {"edits": SHARE, "edit_kind": kind} for kind in ("typos", "synonyms")},
+}
+_SEARCH_OF = {"flooding-x": "plain", "edits-flooding-x": "edits"}  # whose run takes the readings
+_OWN_METHODS = {"worst-of-two": WorstOfTwo, "same-answer": SameAnswer}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,69 +66,56 @@ class Cases:
     work: Path  # for the models and the attacks, which resume after a kill
 
     def by_name(self) -> dict[str, Callable[[], Result]]:
+        runs = [(name, seed) for seed in SEEDS for name in ON_EVERY_SEED]
+        runs += [(name, SEEDS[0]) for name in ON_ONE_SEED]
         return {
-            "methods-fp32": lambda: self._methods("methods-fp32", "fp32"),
-            "methods": lambda: self._methods("methods", "bf16"),
-            "levels": self._levels,
-            "lengths": self._lengths,
-            "pair": self._pair,
+            **{f"choose-{name}": functools.partial(self._candidate, name) for name in CANDIDATES},
+            **{f"{n}-seed{seed}": functools.partial(self._run, n, seed) for n, seed in runs},
         }
 
-    def _methods(self, name: str, precision: str) -> Result:
-        seeds, training = SEEDS[precision], _TRAINING | {"precision": precision}
-        verdict = self._verdict(name, methods=_METHODS, seeds=seeds, **training)
-        searches = [_readings(self._compared(TWO_RUNS, seed, name) / FIRST_RUN) for seed in seeds]
-        return verdict | {"searches": searches}
+    @functools.cached_property
+    def _source(self) -> DataSource:
+        return DataSource(dataset="sst2", data_dir=self.data_dir, rows=_ROWS, validation_rows=256)
 
-    def _levels(self) -> Result:
-        models = {"plain": self._compared("plain"), "Flooding-X": self._compared(TWO_RUNS)}
-        models |= {f"fixed {level}": self._trained(EPOCHS[0], level) for level in LEVELS}
-        return self._judged("levels", models)
+    def _candidate(self, name: str) -> Result:
+        options = CANDIDATES[name] | {"seed": SEEDS[0], "epochs": 4}
+        every = load_splits(dataclasses.replace(self._source, rows=None)).train
+        rows = unseen_rows(every, load_splits(self._source).train, _ROWS_TO_CHOOSE_ON)
+        folder = self.work / f"choose-{name}"
+        trained = self._trained(folder, options, method_type=_OWN_METHODS.get(name))
+        return trained | _attacked(folder, EXACT, rows)
 
-    def _lengths(self) -> Result:
-        models = {"long plain": self._trained(EPOCHS[-1]), "plain": self._compared("plain")}
-        models |= {f"flooded {n} epochs": self._trained(n, LEVEL_OF_LONG_RUNS) for n in EPOCHS}
-        return self._judged("lengths", models)
+    def _run(self, name: str, seed: int) -> Result:
+        options, shared = (ON_EVERY_SEED | ON_ONE_SEED)[name] | {"seed": seed}, None
+        for flooded, searching in _SEARCH_OF.items():
+            if name in (flooded, searching):
+                two_runs = settings_for(TWO_RUNS, Parsed(options, _TRAINING))
+                shared = SharedSearch(self.work / f"{searching}-seed{seed}" / "model", two_runs)
+        folder = self.work / f"{name}-seed{seed}"
+        trained = self._trained(folder, options, shared=shared)
+        return trained | _attacked(folder, EXACT, evaluation_rows(self._source))
 
-    def _pair(self) -> Result:
-        """Compare the two longest runs alone, as a user with two models would."""
-        flooded = self._trained(EPOCHS[-1], LEVEL_OF_LONG_RUNS)
-        return self._judged("pair", {"long plain": self._trained(EPOCHS[-1]), "flooded": flooded})
-
-    def _compared(self, method: str, seed: int = _SINGLE_SEED, case: str = "methods") -> Path:
-        """Return a model that the comparison of the methods has trained."""
-        return self.work / case / "sst2" / f"{method}-seed{seed}" / "model"
-
-    def _trained(self, epochs: int, level: float | None = None) -> Path:
-        output = self.work / "models" / f"{epochs}-epochs-{level or 'plain'}"
-        options: Result = self._data() | _TRAINING | {"epochs": epochs, "seed": _SINGLE_SEED}
-        method = "flooding" if level else "plain"
-        return train(method=method, level=level, output=output, **options).output
-
-    def _judged(self, name: str, models: Mapping[str, Path]) -> Result:
-        courses = {title: _course(model) for title, model in models.items()}
-        return self._verdict(name, models=models) | {"training": courses}
-
-    def _verdict(self, name: str, **options: Any) -> Result:
-        options["attacks"] = ("wordnet-swap", "char-edit")  # as the plan has it
-        page = compare(**self._data(), examples=_EXAMPLES, output=self.work / name, **options).page
-        verdict: Result = json.loads(page.with_suffix(".json").read_text())
-        return verdict
-
-    def _data(self) -> dict[str, Any]:
-        return {"dataset": "sst2", "data_dir": self.data_dir}
+    def _trained(self, folder: Path, options: Mapping[str, Any], **how: Any) -> Result:
+        settings = settings_for(options.get("method", "plain"), Parsed(options, _TRAINING))
+        run, processes = StoredRun(folder / "model"), Processes(torch.device("cpu"))
+        with as_a_guest(processes.device):
+            result = run_training(settings, load_splits(self._source), run.path, processes, **how)
+        lent = result.get("shared_search", {}).get("train_seconds", 0)
+        log, first = run.events(), StoredRun(run.path / FIRST_RUN)
+        return {
+            "options": dict(options),
+            "steps": result["steps"],
+            "seconds": round(result["train_seconds"] - lent, 1),
+            "search_seconds": result.get("search_seconds"),
+            "final_loss": next(e for e in log[::-1] if e["event"] == "train").get("raw_loss"),
+            "reversed_steps": reversed_steps(log),
+            "level": result.get("flood_level"),
+            "search": result.get("search"),
+            "readings": first.result()["readings"] if first.is_run() else [],
+        }
 
 
-def _readings(run: Path) -> list[dict[str, Any]]:
-    readings: list[dict[str, Any]] = StoredRun(run).result()["readings"]
-    return readings
-
-
-def _course(run: Path) -> Result:
-    log = StoredRun(run).events()
-    lines = [event for event in log if event["event"] == "train"]
-    return {
-        "steps": lines[-1]["step"],
-        "reversed_steps": reversed_steps(log),
-        "final_loss": lines[-1]["raw_loss"],
-    }
+def _attacked(folder: Path, attacks: Iterable[str], examples: Examples) -> Result:
+    attack(folder / "model", examples, attack=attacks, examples=len(examples), output=folder)
+    right = read_model(folder.name, folder, None, attacks).right
+    return {"right": {stage: "".join(str(int(ok)) for ok in own) for stage, own in right.items()}}

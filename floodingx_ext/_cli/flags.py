@@ -1,6 +1,7 @@
 """Derives a command's flags from its options. A flag that is not given is None."""
 
 import ast
+import dataclasses
 import inspect
 import itertools
 import sys
@@ -29,6 +30,8 @@ def add_flags(parser: ArgumentParser, signature: Signature, files: Collection[st
 def docstrings_of(owner: type) -> dict[str, str]:
     """Python drops the strings under a class's fields, so they are read from its source."""
     constants, found = vars(sys.modules[owner.__module__]), {}
+    for base in filter(dataclasses.is_dataclass, owner.__bases__):
+        found |= docstrings_of(base)
     body: Any = ast.parse(inspect.getsource(owner)).body[0]
     for field, below in itertools.pairwise(body.body):
         if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):

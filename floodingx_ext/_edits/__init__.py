@@ -2,8 +2,9 @@
 
 from floodingx_ext._edits.misspelling import typos
 from floodingx_ext._edits.rewording import synonyms
+from floodingx_ext._edits.sampling import EDIT_KINDS, Editor, edit_words
 from floodingx_ext._edits.spans import Edit, words
-from floodingx_ext._edits.wordnet import WordNet, find_wordnet
+from floodingx_ext._edits.wordnet import GET_WORDNET, WordNet, find_wordnet
 
 # Figures compare only within one version: raise it whenever any text gets other edits.
 VERSION = 1

@@ -16,7 +16,11 @@ def typos(text: str) -> list[Edit]:
     >>> [edit.replacement for edit in typos("the form")]
     ['frm', 'foorm', 'fom', 'forrm', 'fomr']
     """
-    return [Edit(start, end, typo) for start, end in words(text) for typo in _of(text[start:end])]
+    return [edit for span in words(text) for edit in typos_at(text, *span)]
+
+
+def typos_at(text: str, start: int, end: int) -> list[Edit]:
+    return [Edit(start, end, typo) for typo in _of(text[start:end])]
 
 
 @functools.lru_cache(maxsize=1 << 15)

@@ -21,22 +21,25 @@ _KEPT = english.FUNCTION_WORDS | english.NEGATIONS | english.NUMBERS
 
 def synonyms(text: str, wordnet: WordNet) -> list[Edit]:
     """Return each way to replace one word by a synonym, in the word's inflection and case."""
-    edits = []
-    for start, end in words(text):
-        word = text[start:end].lower()
-        readings = _readings(word, wordnet)
-        if not readings or "-" in (text[start - 1 : start], text[end : end + 1]):
-            continue
-        left = re.sub(APOSTROPHE, "'", text[max(0, start - _NEAR) : start].lower())
-        before = found[1] if (found := _BEFORE.search(left)) else ""
-        after = found[1] if (found := _AFTER.match(text[end : end + _NEAR].lower())) else ""
-        part = _part_of_speech(word, before, after, wordnet)
-        if part is None or _in_phrase(before, word, readings[part], after, wordnet):
-            continue
-        for synonym in _of(word, readings[part], part, wordnet):
-            if before not in ("a", "an") or (before == "an") == bool(_VOWEL_SOUND.match(synonym)):
-                edits.append(Edit(start, end, _in_case_of(text[start:end], synonym)))
-    return edits
+    return [edit for span in words(text) for edit in synonyms_at(text, *span, wordnet)]
+
+
+def synonyms_at(text: str, start: int, end: int, wordnet: WordNet) -> list[Edit]:
+    word = text[start:end].lower()
+    readings = _readings(word, wordnet)
+    if not readings or "-" in (text[start - 1 : start], text[end : end + 1]):
+        return []
+    left = re.sub(APOSTROPHE, "'", text[max(0, start - _NEAR) : start].lower())
+    before = found[1] if (found := _BEFORE.search(left)) else ""
+    after = found[1] if (found := _AFTER.match(text[end : end + _NEAR].lower())) else ""
+    part = _part_of_speech(word, before, after, wordnet)
+    if part is None or _in_phrase(before, word, readings[part], after, wordnet):
+        return []
+    return [
+        Edit(start, end, _in_case_of(text[start:end], synonym))
+        for synonym in _of(word, readings[part], part, wordnet)
+        if before not in ("a", "an") or (before == "an") == bool(_VOWEL_SOUND.match(synonym))
+    ]
 
 
 @functools.lru_cache(maxsize=1 << 16)

@@ -17,6 +17,7 @@ _ENDINGS = {
 }
 _FILES = [name for part in _ENDINGS for name in (f"index.{part}", f"data.{part}", f"{part}.exc")]
 _SYSTEM = Path("/usr")
+GET_WORDNET = "Run: python -m nltk.downloader wordnet, or apt install wordnet-base."
 
 
 class Sense(NamedTuple):

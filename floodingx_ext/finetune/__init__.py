@@ -4,18 +4,23 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from floodingx_ext._utils import install_advice
+from floodingx_ext.finetune._editing import editor_for
 from floodingx_ext.finetune._functions import FIND_LEVEL, TRAIN, find_level, train
 from floodingx_ext.finetune._level import reversed_steps
 from floodingx_ext.finetune._loop import SharedSearch, run_training
 from floodingx_ext.finetune._result import ENOUGH_REVERSED_STEPS, TrainResult, flooding_remark
 from floodingx_ext.finetune._run_folder import FIRST_RUN, StoredRun
 from floodingx_ext.finetune._settings import (
+    EDIT_SHARE,
     SEARCH,
     SHARED_SETTINGS,
     TRAINING_METHODS,
     TWO_RUNS,
+    EditKeywords,
     MethodKeywords,
     Settings,
+    WordNetKeywords,
+    WordNetPaths,
     settings_for,
 )
 

@@ -29,9 +29,12 @@ from floodingx_ext.finetune._settings import (
     PROBE_SETTINGS,
     SEARCH,
     TWO_RUNS,
+    EditKeywords,
     MethodKeywords,
     SettingKeywords,
     Settings,
+    WordNetKeywords,
+    WordNetPaths,
     settings_for,
 )
 
@@ -45,7 +48,9 @@ class _Plots:
     memory (default: for up to {_MOST_CLASSES_TO_PAIR} classes)."""
 
 
-class _OneRunKeywords(SplitKeywords, SettingKeywords, RunKeywords, total=False):
+class _OneRunKeywords(
+    SplitKeywords, SettingKeywords, EditKeywords, WordNetKeywords, RunKeywords, total=False
+):
     seed: int | None
     checkpoint_every: int | None
 
@@ -58,7 +63,7 @@ class SearchKeywords(_OneRunKeywords, total=False):
     class_pairs: bool | None
 
 
-_SECTIONS = {**DATA_SECTIONS, "training": Settings, "the run": RunOptions}
+_SECTIONS = {**DATA_SECTIONS, "training": Settings, "WordNet": WordNetPaths, "the run": RunOptions}
 TRAIN = Signature("train", TrainKeywords, _SECTIONS)
 FIND_LEVEL = Signature("find_level", SearchKeywords, {**_SECTIONS, "the plots": _Plots})
 
@@ -91,7 +96,7 @@ def find_level(
 def _carry_out(method: str, data: Any, validation: Any, parsed: Parsed) -> TrainResult:
     settings, run = settings_for(method, parsed), parsed.make(RunOptions)
     splits = load_splits(DataSource.of(data, validation, parsed))
-    output = run.output or Path("runs", f"{splits.source.name}-{method}")
+    output = run.output or Path("runs", f"{splits.source.name}-{settings.recipe}")
     processes = joined_processes(run.device)
     with as_a_guest(processes.device):
         if processes.is_rank_zero:

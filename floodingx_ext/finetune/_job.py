@@ -2,10 +2,12 @@
 
 import dataclasses
 
+from floodingx_ext._edits import Editor
 from floodingx_ext._runs import Processes
 from floodingx_ext._training import rule_threshold
-from floodingx_ext.data import Splits
+from floodingx_ext.data import Examples, Splits
 from floodingx_ext.finetune._classifier import Classifier
+from floodingx_ext.finetune._editing import edited
 from floodingx_ext.finetune._schedule import Schedule
 from floodingx_ext.finetune._settings import Settings
 
@@ -17,6 +19,7 @@ class Job:
     schedule: Schedule
     classifier: Classifier
     processes: Processes
+    editor: Editor | None
 
     @property
     def rows_per_pass(self) -> int:
@@ -28,6 +31,15 @@ class Job:
     def threshold(self) -> float:
         """The value that accordance must rise past."""
         return rule_threshold(self.settings.rule, len(self.splits.classes))
+
+    def begin_epoch(self, epoch: int) -> Examples:
+        """Return the training rows as this epoch sees them."""
+        examples = edited(self.splits.train, self.editor, self.schedule.seed("edits", epoch))
+        # Edits change the lengths, since a typo splits a word into several tokens.
+        if self.settings.group_by_length and (self.editor or self.schedule.lengths is None):
+            limit = self.classifier.max_length
+            self.schedule.lengths = self.classifier.lengths(examples.texts, limit)
+        return examples
 
     def validate(self) -> dict[str, float]:
         examples = self.splits.validation

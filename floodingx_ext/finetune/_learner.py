@@ -32,9 +32,12 @@ class Learner:
         )
         self.steps_done = 0
         self._losses: list[float] = []
+        self._epoch, self._examples = -1, job.splits.train
 
     def step(self) -> list[Event]:
         job, scaler = self.job, self.job.classifier.scaler
+        if (epoch := self.steps_done // job.schedule.steps_per_epoch) != self._epoch:
+            self._epoch, self._examples = epoch, job.begin_epoch(epoch)
         self._optimizer.zero_grad()
         loss = self._backward(job.schedule.rows(self.steps_done))
         # Under fp16 the scaler skips such a step, and halves its scale each time.
@@ -66,7 +69,7 @@ class Learner:
         for start in range(0, len(own), job.rows_per_pass):
             part = own[start : start + job.rows_per_pass]
             weights.append(len(part) / len(rows))
-            batch = job.classifier.encode(job.splits.train, part)
+            batch = job.classifier.encode(self._examples, part)
             losses.append(self.method.backward(batch, weights[-1]))
         return job.processes.total(sum(map(operator.mul, weights, read_numbers(losses))))[0]
 

@@ -15,6 +15,7 @@ from floodingx_ext._training import draw_search
 from floodingx_ext._utils import is_out_of_memory
 from floodingx_ext.data import Splits
 from floodingx_ext.finetune._classifier import load_classifier
+from floodingx_ext.finetune._editing import editor_for
 from floodingx_ext.finetune._job import Job
 from floodingx_ext.finetune._learner import Learner
 from floodingx_ext.finetune._level import choose_level
@@ -38,12 +39,10 @@ class SharedSearch(NamedTuple):
 
 
 def make_job(settings: Settings, splits: Splits, processes: Processes) -> Job:
-    schedule = Schedule(settings, len(splits.train))
+    schedule, editor = Schedule(settings, len(splits.train)), editor_for(settings, splits.train)
     processes.seed(schedule.seed("head"))
     classifier = load_classifier(settings, splits.classes, processes.device)
-    if settings.group_by_length:
-        schedule.lengths = classifier.lengths(splits.train.texts, classifier.max_length)
-    return Job(settings, splits, schedule, classifier, processes)
+    return Job(settings, splits, schedule, classifier, processes, editor)
 
 
 def run_training(
@@ -187,7 +186,7 @@ class _Loop:
     def _introduce(self) -> None:
         job, say, device = self._job, self._progress.say, self._job.processes.device.type
         say(
-            f"{job.settings.method} on {job.settings.model}: {job.schedule.steps:,} steps of "
+            f"{job.settings.recipe} on {job.settings.model}: {job.schedule.steps:,} steps of "
             f"{job.settings.batch_size} rows, on {job.processes.size} x {device}."
         )
         if job.schedule.warmup_was_cut:

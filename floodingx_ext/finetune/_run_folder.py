@@ -20,7 +20,7 @@ PROBE_PLOT = "accordance.png"
 FIRST_RUN = "search"  # the folder, inside a run's own, of the first of two runs
 _RESERVE = ".reserved"
 
-_SETTINGS_OF_OLDER_RUNS = {"group_by_length": False}
+_SETTINGS_OF_OLDER_RUNS = {"group_by_length": False, "edits": None, "edit_kind": "both"}
 
 
 class StoredRun(OutputFolder):

@@ -4,11 +4,14 @@ import dataclasses
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
 
+from floodingx_ext._edits import EDIT_KINDS
 from floodingx_ext._options import (
+    FOLDER,
     NAME,
     NON_NEGATIVE,
     ON_OR_OFF,
@@ -30,6 +33,7 @@ _ADVERSARIAL = ("pgd", "freelb", "tavat", "infobert")
 _PROBING = ("flooding-x", TWO_RUNS, SEARCH)
 TRAINING_METHODS = ("plain", "flooding", "flooding-x", TWO_RUNS, "label-smoothing", *_ADVERSARIAL)
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+EDIT_SHARE = 0.5  # the share that won in docs/results.md
 
 
 def _warmup(value: object) -> str:
@@ -38,14 +42,27 @@ def _warmup(value: object) -> str:
     return text
 
 
+@dataclasses.dataclass(frozen=True)
+class WordNetPaths:
+    wordnet: Path | None = option(FOLDER)
+    """The folder of WordNet's database files, which give the synonyms."""
+    nltk_data: Path | None = option(FOLDER)
+    """A folder with NLTK's data: WordNet, and the stopwords and tagger of the paper's attacks."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     method: str = option(one_of(TRAINING_METHODS), "flooding-x")
     """The training method; {TWO_RUNS} always finds a level, and --level alone selects flooding."""
     model: str = option(NAME, "google-bert/bert-base-uncased")
     """The Hugging Face name or the folder of the model to fine-tune."""
+    edits: float | None = option(SHARE)
+    """Train on typos and synonyms: edit this share of each row's words, anew in every epoch; try
+    {EDIT_SHARE}. It combines with every method. The baseline of compare never trains on edits."""
+    edit_kind: str = option(one_of(EDIT_KINDS), "both")
+    """Which edits --edits makes; synonyms need WordNet."""
     seed: int = option(whole(0), 42)
-    """Random seed for the classification head, the row order and dropout."""
+    """Random seed for the classification head, the row order, the edits and dropout."""
     max_length: int | None = option(whole(1))
     """Cut rows to N tokens (default: 512, or the model's limit)."""
     learning_rate: float = option(POSITIVE, 2e-5)
@@ -97,6 +114,15 @@ class Settings:
     """Weight of the information bottleneck."""
     info_gamma: float = option(NON_NEGATIVE, 0.005, methods=["infobert"])
     """Weight of the anchored-feature term."""
+    paths: WordNetPaths = WordNetPaths()  # no option of its own, and so not stored with a run
+
+    @property
+    def recipe(self) -> str:
+        """The run's name in a folder."""
+        return f"{self.method}+edits" if self.edits else self.method
+
+    def without_edits(self) -> "Settings":
+        return dataclasses.replace(self, edits=None, edit_kind=Settings.edit_kind)
 
     def applicable(self) -> dict[str, Any]:
         """Return the settings that this method uses."""
@@ -119,6 +145,16 @@ class SettingKeywords(TypedDict, total=False):
     probe_batches: int | None
     patience: int | None
     rule: str | None
+
+
+class WordNetKeywords(TypedDict, total=False):
+    wordnet: str | os.PathLike[str] | None
+    nltk_data: str | os.PathLike[str] | None
+
+
+class EditKeywords(TypedDict, total=False):
+    edits: float | None
+    edit_kind: str | None
 
 
 class MethodKeywords(SettingKeywords, total=False):
@@ -162,7 +198,9 @@ def settings_for(method: str, parsed: Parsed, among: Sequence[str] = ()) -> Sett
     values = {**own, **parsed.defaults, **parsed.given, "method": method}
     if method == "flooding" and values["level"] is None:
         raise ValueError(f"flooding needs --level. Get one from find-level, or use {TWO_RUNS}.")
-    return Settings(**{name: values[name] for name in own})
+    if "edit_kind" in parsed.given and values["edits"] is None:
+        raise ValueError("--edit-kind has no effect without --edits.")
+    return Settings(**{name: values[name] for name in own}, paths=parsed.make(WordNetPaths))
 
 
 def make_settings(method: str, **given: Any) -> Settings:

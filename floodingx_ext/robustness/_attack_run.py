@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from floodingx_ext._runs import Progress, versions
 from floodingx_ext.robustness._attack_folder import AttackFolder
+from floodingx_ext.robustness._attacked import TRAINED_ON_ITS_EDITS
 from floodingx_ext.robustness._attacks import ATTACKS, EXACT, AttackSettings
 from floodingx_ext.robustness._exact import EveryEdit
 from floodingx_ext.robustness._metrics import summarise
@@ -109,6 +110,8 @@ class AttackRun:
             if cut := sum(victim.seen_part(t) != t for t in examples.take(rows).texts):
                 limit = victim.scorer.max_length
                 notes.append(f"The model sees only the first {limit} tokens of {cut} of the texts.")
+            if victim.edit_kind in ATTACKS[self.settings.attack].edits:
+                notes.append(TRAINED_ON_ITS_EDITS)
             seconds = round(sum(record["seconds"] for record in records), 3)
             result = {
                 **summarise(records),

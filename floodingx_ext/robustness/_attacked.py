@@ -14,6 +14,7 @@ from floodingx_ext.robustness._metrics import RIGHT_AFTER, RIGHT_BEFORE
 from floodingx_ext.robustness._outcomes import Texts
 
 CLEAN, EVERY_EDIT, USUAL, MARGIN, WORST = "clean", "exact", "usual", "margin", "worst"
+TRAINED_ON_ITS_EDITS = "The model was trained on the kind of edits that this attack makes."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +48,10 @@ class AttackedModel:
         if "flood_level" in self.result and not self.reversed_steps:
             found.insert(0, "Flooding never reversed a step, so this run equals plain training.")
         return [f"{self.title}: {text}" for text in dict.fromkeys(found)]
+
+    @property
+    def knows_the_edits(self) -> bool:
+        return any(TRAINED_ON_ITS_EDITS in attack.notes for attack in self.attacks.values())
 
     @property
     def searches(self) -> dict[str, StoredAttack]:

@@ -4,7 +4,9 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from floodingx_ext._edits import EDIT_KINDS
 from floodingx_ext._options import FOLDER, NAME, ON_OR_OFF, SHARE, one_of, option, whole
+from floodingx_ext.finetune import WordNetPaths
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,15 +15,20 @@ class AttackKind:
     needs: tuple[str, ...]  # fields of ResourcePaths
     stands_in_for: str | None = None
     twin_of: str | None = None  # the same attack, but guided by probabilities
+    edits: tuple[str, ...] = ()  # the values of --edit-kind that train on edits like its own
 
+
+_TYPOS, _SYNONYMS = ("typos", "both"), ("synonyms", "both")
 
 ATTACKS = {
-    "textfooler": AttackKind("TextFooler", ("vectors", "use")),
+    "textfooler": AttackKind("TextFooler", ("vectors", "use"), edits=_SYNONYMS),
     "bert-attack": AttackKind("BERT-Attack", ("masked_lm", "use")),
-    "textbugger": AttackKind("TextBugger", ("vectors", "use")),
-    "wordnet-swap": AttackKind("WordNet-Swap", ("wordnet", "encoder"), "textfooler"),
+    "textbugger": AttackKind("TextBugger", ("vectors", "use"), edits=EDIT_KINDS),
+    "wordnet-swap": AttackKind(
+        "WordNet-Swap", ("wordnet", "encoder"), "textfooler", edits=_SYNONYMS
+    ),
     "mlm-swap": AttackKind("MLM-Swap", ("masked_lm", "encoder"), "bert-attack"),
-    "char-edit": AttackKind("Char-Edit", ("wordnet", "encoder"), "textbugger"),
+    "char-edit": AttackKind("Char-Edit", ("wordnet", "encoder"), "textbugger", edits=EDIT_KINDS),
 }
 SUBSTITUTES = {kind.stands_in_for: name for name, kind in ATTACKS.items() if kind.stands_in_for}
 MARGIN_TWINS = {name: f"{name}-margin" for name in ATTACKS}
@@ -31,24 +38,20 @@ ATTACKS |= {
 }
 # These try every edit of a set, and do not search.
 EXACT = {
-    "one-typo": AttackKind("One-Typo", ()),
-    "one-synonym": AttackKind("One-Synonym", ("wordnet",)),
+    "one-typo": AttackKind("One-Typo", (), edits=_TYPOS),
+    "one-synonym": AttackKind("One-Synonym", ("wordnet",), edits=_SYNONYMS),
 }
 ATTACKS = EXACT | ATTACKS
 
 
 @dataclasses.dataclass(frozen=True)
-class ResourcePaths:
+class ResourcePaths(WordNetPaths):
     vectors: Path | None = option(FOLDER)
     """The folder of the counter-fitted word vectors, usually named paragramcf."""
     use: Path | None = option(FOLDER)
     """The folder of the Universal Sentence Encoder."""
     use_version: int = option(one_of((3, 4)), 3)
     """The version of that encoder to download if --use is not given."""
-    wordnet: Path | None = option(FOLDER)
-    """The folder of WordNet's database files."""
-    nltk_data: Path | None = option(FOLDER)
-    """A folder with NLTK's stopwords, tagger and WordNet."""
     masked_lm: str = option(NAME, "google-bert/bert-base-uncased")
     """The model that proposes replacement words."""
     encoder: str = option(NAME, "sentence-transformers/all-MiniLM-L6-v2")

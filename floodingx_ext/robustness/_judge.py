@@ -39,7 +39,8 @@ class Comparison:
     ``gains`` holds a ``value`` in points with its paired 95% interval from ``low`` to ``high``, for
     ``"clean"``, each attack, ``"exact"``, ``"usual"``, ``"margin"`` and ``"worst"``. The outcome
     ``rests_on`` ``"exact"``, or on ``"worst"`` if no exact attack ran. ``hides_scores`` says that a
-    gain under the usual searches vanished in the worst case.
+    gain under the usual searches vanished in the worst case. ``trained_on_the_edits`` names those
+    of the two that were trained on the kind of edits that judged them.
     """
 
     name: str
@@ -51,6 +52,7 @@ class Comparison:
     more_examples: int | None
     warnings: list[str]
     rests_on: str = WORST
+    trained_on_the_edits: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def is_behind(self) -> bool:
@@ -95,6 +97,11 @@ class Comparison:
             )
             lead = self.gains[USUAL]["value"]
             sentences.append(f"Its lead of {lead:.1f} points under the usual searches {fate}")
+        sentences += [
+            f"The {kind} '{name}' was trained on the same kind of edits that judged it, so its "
+            "figures need not carry over to other edits."
+            for name in self.trained_on_the_edits
+        ]
         if seeds > 1:
             by_seed = ", ".join(f"{gain:+.1f}" for gain in self.gain_by_seed)
             sentences.append(f"Seed by seed, {_TITLES[self.rests_on]} changes by {by_seed}.")
@@ -149,7 +156,8 @@ def judge(name: str, baseline: str, pairs: Sequence[Pair], spare_rows: int = 0) 
         more = min(missing, spare_rows) if 0 < missing <= _HOPE * spare_rows else None
     means = [100 * sum(own) / len(own) for own in by_seed]
     hides = WORST in gains and _lead_vanishes(gains, WORST)
-    return Comparison(name, baseline, outcome, gains, means, hides, more, warnings, stage)
+    taught = [n for n, m in zip((name, baseline), pairs[0], strict=True) if m.knows_the_edits]
+    return Comparison(name, baseline, outcome, gains, means, hides, more, warnings, stage, taught)
 
 
 def _lead_vanishes(gains: dict[str, dict[str, float]], stage: str) -> bool:

@@ -5,13 +5,13 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypeAlias
 
 from floodingx_ext._options import COLUMN, Kind, Parsed, one_of, option, whole
 from floodingx_ext._runs import RunOptions
 from floodingx_ext._utils import install_advice
 from floodingx_ext.data import DATA_SECTIONS, label_key, shown
-from floodingx_ext.finetune import TRAINING_METHODS, Settings
+from floodingx_ext.finetune import TRAINING_METHODS, Settings, WordNetKeywords
 from floodingx_ext.robustness._attacks import ATTACKS, EXACT, AttackSettings, ResourcePaths
 
 _Folder: TypeAlias = str | os.PathLike[str] | None
@@ -61,7 +61,7 @@ class TrainingPlan:
     """Train one model with each of these random seeds."""
 
 
-class AttackingKeywords(TypedDict, total=False):
+class AttackingKeywords(WordNetKeywords, total=False):
     examples: int | None
     column: str | int | None
     query_budget: int | None
@@ -73,8 +73,6 @@ class AttackingKeywords(TypedDict, total=False):
     vectors: _Folder
     use: _Folder
     use_version: int | None
-    wordnet: _Folder
-    nltk_data: _Folder
     masked_lm: _Folder
     encoder: _Folder
 

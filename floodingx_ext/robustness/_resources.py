@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 import torch
 
-from floodingx_ext._edits import WordNet, find_wordnet
+from floodingx_ext._edits import GET_WORDNET, WordNet, find_wordnet
 from floodingx_ext._utils import install_advice
 from floodingx_ext.robustness._attacks import ATTACKS, SUBSTITUTES, AttackSettings, ResourcePaths
 
@@ -39,8 +39,8 @@ _ADVICE = {
     ),
     "wordnet": (
         "WordNet",
-        "Run: python -m nltk.downloader wordnet, or apt install wordnet-base. Or pass --wordnet "
-        "with a folder that holds data.noun. The attack one-typo needs no resource.",
+        f"{GET_WORDNET} Or pass --wordnet with a folder that holds data.noun. The attack one-typo "
+        "needs no resource.",
     ),
     "masked_lm": ("The masked language model", "Pass --masked-lm with a hub name or a folder."),
     "encoder": ("The sentence encoder", "Pass --encoder with a hub name or a folder."),

@@ -66,6 +66,13 @@ def _scorer(
     return (FunctionScorer if callable(source) else scikit_learn_scorer)(name, source, first)
 
 
+def _edits_trained_on(source: Any) -> str | None:
+    if is_saved(source) and (run := StoredRun(Path(source))).is_run():
+        settings = run.description()["settings"]
+        return settings["edit_kind"] if settings["edits"] else None
+    return None
+
+
 class Victim:
     """What TextAttack calls. It sees the attacked text alone, so the other one cannot change."""
 
@@ -80,6 +87,7 @@ class Victim:
         self.name = os.fspath(source) if is_saved(source) else own_name
         self.scorer = _scorer(self.name, source, tokenizer, device, first)
         self.classes = self.scorer.classes
+        self.edit_kind = _edits_trained_on(source)
         self.warnings_given: set[str] = set()
         self._row: Texts = ("",)
         self._column: int | None = 0

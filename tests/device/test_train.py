@@ -58,6 +58,12 @@ def test_each_method_trains_as_on_the_cpu(run, tmp_path, device, method):
     assert_alike(tmp_path / "device", tmp_path / "cpu")
 
 
+def test_edits_are_the_same_on_a_device(run, tmp_path):
+    for output, place in [("device", {}), ("cpu", {"place": "cpu"})]:
+        run(output, "flooding-x", "--edits=0.5", "--edit-kind=typos", **place)
+    assert_alike(tmp_path / "device", tmp_path / "cpu")
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("method", ["flooding-x", "infobert"])
 def test_with_dropout_and_in_each_precision(run, small_model, tmp_path, method, precision):

@@ -18,6 +18,7 @@ from floodingx_ext._training import (
     ShuffledRows,
     probe_interval,
 )
+from floodingx_ext.finetune._editing import edited
 from floodingx_ext.finetune._job import Job
 from floodingx_ext.finetune._level import summary_of
 from floodingx_ext.finetune._methods.plain import Event, Method
@@ -190,9 +191,13 @@ class SecondRun(FixedFlooding):
 def probe_rows(job: Job) -> ShuffledRows:
     rows, seed = len(job.splits.train), job.schedule.seed("probe", job.processes.rank)
     size = min(job.rows_per_pass, math.ceil(rows / job.settings.probe_batches))
-    return ShuffledRows(
-        rows, size, seed, functools.partial(job.classifier.encode, job.splits.train)
-    )
+
+    def encode(chosen: list[int]) -> Batch:
+        """Accordance must speak of the texts that are trained on, so these are edited too."""
+        examples = edited(job.splits.train.take(chosen), job.editor, seed + chosen[0])
+        return job.classifier.encode(examples, range(len(chosen)))
+
+    return ShuffledRows(rows, size, seed, encode)
 
 
 def probe_loss(job: Job, batch: Batch) -> Tensor:

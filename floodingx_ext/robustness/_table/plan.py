@@ -85,7 +85,7 @@ class DataPlan:
         # A file keeps its suffix, so that it never passes for one of the paper's data sets.
         file = self.source.file
         name = self.source.dataset or (file.name if isinstance(file, Path) else self.source.name)
-        return run_folder(output, name, run.method, run.seed)
+        return run_folder(output, name, run.recipe, run.seed)
 
     def models(self, output: Path) -> list[PlannedModel]:
         """Read the data."""

@@ -5,16 +5,24 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from floodingx_ext._options import Parsed
+from floodingx_ext._options import Parsed, options_of
 from floodingx_ext._runs import call_text
 from floodingx_ext.data import DataSource
-from floodingx_ext.finetune import ENOUGH_REVERSED_STEPS, Settings
+from floodingx_ext.finetune import EDIT_SHARE, Settings
 from floodingx_ext.robustness._attacked import AttackedModel
+from floodingx_ext.robustness._attacks import EXACT
 from floodingx_ext.robustness._judge import Comparison
 from floodingx_ext.robustness._options import AttackPlan, TrainingPlan
 
 _ENOUGH_SEEDS = 3
-_METHODS_TO_TRY = ("freelb", "label-smoothing", "pgd")
+_TRAIN_ON_EDITS = "Train on edits, which gained the most in our study"
+_OF_METHODS = [name for name, declared in options_of(Settings).items() if declared.methods]
+
+
+def _edits_for(model: AttackedModel) -> dict[str, Any]:
+    """Where typos alone were tried, WordNet may be missing or the texts not in English."""
+    is_typos_only = model.attacks.keys() & EXACT.keys() == {"one-typo"}
+    return {"edits": EDIT_SHARE} | ({"edit_kind": "typos"} if is_typos_only else {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +50,7 @@ class Advisor:
         options = {name: stored[name] for name in ("dataset", "data_dir") if stored.get(name)}
         if model.description:
             options["model"] = model.description["settings"]["model"]
-        return call_text("compare", {"file": file}, {**options, "methods": _METHODS_TO_TRY[:2]})
+        return call_text("compare", {"file": file}, options | _edits_for(model))
 
     def next_step(
         self,
@@ -55,6 +63,10 @@ class Advisor:
         every = [model for seeds in models.values() for model in seeds]
         if "void" in outcomes:
             return self._after_void(every)
+        has_edits = any(m.description and m.description["settings"]["edits"] for m in every)
+        if not ("harder" in outcomes or has_edits or self.given_models):
+            alone = dataclasses.replace(self, parsed=self.parsed.without(["methods", *_OF_METHODS]))
+            return _TRAIN_ON_EDITS, alone._call(**_edits_for(every[0]))
         if "harder" not in outcomes and (more := max(c.more_examples or 0 for c in comparisons)):
             return f"{more:,} more examples may settle it", self._call(examples=examples + more)
         is_open = "harder" in outcomes or any(
@@ -69,13 +81,8 @@ class Advisor:
                 attacks=tuple(dict.fromkeys(attacks))
             )
         if self.given_models:
-            return "Try other training methods", self._train_anew(every[0])
-        if any(0 < model.reversed_steps < ENOUGH_REVERSED_STEPS for model in every):
-            return "Flooding has had little time to act, so train for longer", self._longer()
-        tried = {model.description["settings"]["method"] for model in every if model.description}
-        if method := next((method for method in _METHODS_TO_TRY if method not in tried), None):
-            return "Try another method", self._call(methods=(*training.methods, method))
-        return "Train for longer", self._longer()
+            return _TRAIN_ON_EDITS, self._train_anew(every[0])
+        return "Each epoch brings new edits, so train for longer", self._longer()
 
     def _after_void(self, models: Sequence[AttackedModel]) -> tuple[str, str]:
         if not self.given_models:

@@ -15,6 +15,7 @@ from floodingx_ext.data import DataSource, SplitKeywords
 from floodingx_ext.finetune import (
     SHARED_SETTINGS,
     TWO_RUNS,
+    EditKeywords,
     MethodKeywords,
     Settings,
     StoredRun,
@@ -22,7 +23,7 @@ from floodingx_ext.finetune import (
 )
 from floodingx_ext.robustness._attack_folder import PAGE as ATTACK_PAGE
 from floodingx_ext.robustness._attack_run import with_figures
-from floodingx_ext.robustness._attacked import AttackedModel, read_model
+from floodingx_ext.robustness._attacked import TRAINED_ON_ITS_EDITS, AttackedModel, read_model
 from floodingx_ext.robustness._attacks import ATTACKS, EXACT, MARGIN_TWINS, ResourcePaths
 from floodingx_ext.robustness._judge import Pair, judge, unequal_settings
 from floodingx_ext.robustness._options import (
@@ -54,7 +55,9 @@ from floodingx_ext.robustness._verdict.transfer import pooled_texts, tried_on
 from floodingx_ext.robustness._victim import is_saved
 
 
-class CompareKeywords(GridKeywords, SplitKeywords, MethodKeywords, RunKeywords, total=False):
+class CompareKeywords(
+    GridKeywords, SplitKeywords, MethodKeywords, EditKeywords, RunKeywords, total=False
+):
     label_map: LabelMap
 
 
@@ -75,15 +78,17 @@ def compare(
     """Find out whether one model is harder to attack than another, or resume that work.
 
     Without ``models``, it trains plainly and with two-run Flooding-X on ``data``, which is a path,
-    a DataFrame or a ``datasets.Dataset``. With two or more ``models``, it attacks them on ``data``
+    a DataFrame or a ``datasets.Dataset``. With ``edits``, the second model trains on edits instead,
+    and so does each of the ``methods``. With two or more ``models``, it attacks them on ``data``
     and judges each against the first. A model is anything that :func:`attack` takes, or a pair of
     a model and its own tokenizer; a dictionary gives the models names. Every other flag of
     ``floodingx compare`` is a keyword of the same name::
 
-        compare("reviews.csv", model="distilbert-base-uncased", seeds=[1, 2, 3])
+        compare("reviews.csv", model="distilbert-base-uncased", edits=0.5, seeds=[1, 2, 3])
         compare(frame, models={"before": old, "after": new}, tokenizer=tokenizer)
     """
     parsed = COMPARE.parse(options)
+    parsed = parsed.with_defaults({"methods": ("plain",)} if parsed.given.get("edits") else {})
     parsed = parsed.with_defaults({"methods": ("flooding",)} if "level" in parsed.given else {})
     plan, run = parsed.make(AttackPlan), parsed.make(RunOptions)
     _remove_verdict(run.output)
@@ -228,7 +233,8 @@ def _notes(
         if fewest := min(model.reversed_steps for model in seeds):
             notes.append(f"{name}: {flooding_remark(fewest)}")
         attacks = seeds[0].attacks.values()
-        notes += [f"{name}: {n}" for a in attacks for n in a.notes if not n.startswith("Warning")]
+        own = [note for attack in attacks for note in attack.notes if note != TRAINED_ON_ITS_EDITS]
+        notes += [f"{name}: {note}" for note in own if not note.startswith("Warning")]
         if any(record["outcome"] == "exhausted" for a in attacks for record in a.records):
             notes.append("An example on which a search ran out of queries counts as surviving it.")
     if len(models) > 2:

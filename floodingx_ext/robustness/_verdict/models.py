@@ -1,6 +1,7 @@
 """The models of a comparison: those that it trains, or those that it is given."""
 
 import dataclasses
+import itertools
 import os
 import re
 import sys
@@ -17,6 +18,7 @@ from floodingx_ext.finetune import (
     Settings,
     SharedSearch,
     StoredRun,
+    editor_for,
 )
 from floodingx_ext.robustness._options import AttackPlan, TrainingPlan, attack_settings
 from floodingx_ext.robustness._table import METHOD_TITLES, MODEL, DataPlan, PlannedModel
@@ -35,29 +37,42 @@ _NAMES = METHOD_TITLES | {"plain": "Plain training", TWO_RUNS: "Two-run Flooding
 def to_train(source: DataSource, parsed: Parsed, output: Path, overwrite: bool) -> ByName:
     if "label_map" in parsed.given:
         raise ValueError("--label-map has no effect on models that compare trains itself.")
-    if set(rivals := parsed.make(TrainingPlan).methods) == {"plain"}:
+    rivals, edits = parsed.make(TrainingPlan).methods, parsed.make(Settings).edits
+    if set(rivals) == {"plain"} and not edits:
         raise ValueError("--methods must name a method to compare with plain training.")
     parsed = parsed.without(["methods"]).with_defaults({"methods": ("plain", *rivals)})
     plan = DataPlan.of(source, parsed, {})
-    planned = dict(zip(((r.method, r.seed) for r in plan.runs), plan.models(output), strict=True))
-    for run in plan.runs:
-        plain = planned["plain", run.seed]
-        if run.method == TWO_RUNS:
-            shared = SharedSearch(plain.folder / MODEL, run)
-            for key in (("plain", run.seed), (TWO_RUNS, run.seed)):
-                planned[key] = dataclasses.replace(planned[key], shared=shared)
-    for run in [run for run in plan.runs if run.method == "plain" and not overwrite]:
-        for method in (method for method in TRAINING_METHODS if method not in ("plain", *rivals)):
-            folder = plan.folder(output, dataclasses.replace(run, method=method))
-            if earlier := _finished_earlier(folder, planned["plain", run.seed]):
-                planned[method, run.seed] = earlier
+    baselines = [run.without_edits() for run in plan.runs if run.method == "plain"]
+    if edits:
+        plan = dataclasses.replace(plan, runs=baselines + plan.runs)
+    planned = dict(zip(map(_key, plan.runs), models := plan.models(output), strict=True))
+    assert models[0].training is not None
+    rows = models[0].training[1].train
+    editor_for(plan.runs[-1], rows)  # fails now, and not once the baseline has trained
+    for run in (run for run in plan.runs if run.method == TWO_RUNS):
+        searching = _key(dataclasses.replace(run, method="plain"))
+        shared = SharedSearch(planned[searching].folder / MODEL, run)
+        for key in (searching, _key(run)):
+            planned[key] = dataclasses.replace(planned[key], shared=shared)
+    for plain, share, method in itertools.product(baselines, (None, 1), TRAINING_METHODS):
+        run = dataclasses.replace(plain, method=method, edits=share)  # any share has this folder
+        is_other = _key(run) not in planned and not overwrite
+        if is_other and (
+            found := _finished_earlier(plan.folder(output, run), planned[_key(plain)])
+        ):
+            planned[_key(run)] = found
     by_name: ByName = {}
-    for (method, _), each in planned.items():
-        by_name.setdefault(_NAMES[method], []).append(each)
-    assert plain.training is not None
-    rows = plain.training[1].train
+    for (name, _), each in planned.items():
+        by_name.setdefault(name, []).append(each)
     print(rows.summary(f"Training, from {rows.source}"), file=sys.stderr)
     return by_name
+
+
+def _key(run: Settings) -> tuple[str, int]:
+    """Return the run's name in the verdict, and its seed."""
+    if run.edits and run.method == "plain":
+        return "Training on edits", run.seed
+    return _NAMES[run.method] + " with edits" * bool(run.edits), run.seed
 
 
 def _finished_earlier(folder: Path, plain: PlannedModel) -> PlannedModel | None:
