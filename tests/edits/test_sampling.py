@@ -39,8 +39,8 @@ def test_the_share_of_words_that_change(share):
 
 
 def test_synonyms_are_not_crowded_out_by_typos(folder):
-    edited = edit_words(["it is very odd"] * 1000, 1, seed=2, wordnet=folder)
-    assert 430 < edited.count("it is really odd") < 570
+    edited = edit_words(["the film"] * 1000, 1, seed=2, wordnet=folder)
+    assert 430 < edited.count("the plot") < 570
 
 
 def test_a_seed_repeats_a_draw_and_leaves_pythons_generator_alone():
