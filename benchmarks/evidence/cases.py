@@ -116,6 +116,6 @@ class Cases:
 
 
 def _attacked(folder: Path, attacks: Iterable[str], examples: Examples) -> Result:
-    attack(folder / "model", examples, attack=attacks, examples=len(examples), output=folder)
+    attack(folder / "model", examples, attack=[*attacks], examples=len(examples), output=folder)
     right = read_model(folder.name, folder, None, attacks).right
     return {"right": {stage: "".join(str(int(ok)) for ok in own) for stage, own in right.items()}}
