@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from floodingx_ext.finetune import (
     run_training,
     settings_for,
 )
-from floodingx_ext.robustness import attack
+from floodingx_ext.robustness import attack, compare
 from floodingx_ext.robustness._attacked import read_model
 from floodingx_ext.robustness._attacks import EXACT
 
@@ -43,6 +43,7 @@ CANDIDATES: dict[str, Result] = {
     **{f"edits-{share}": {"edits": share} for share in SHARES},
     "worst-of-two": {"edits": SHARE},
     "same-answer": {"edits": SHARE},
+    **{kind: {"edits": SHARE, "edit_kind": kind} for kind in ("typos", "synonyms")},
 }
 ON_EVERY_SEED: dict[str, Result] = {
     "plain": {},
@@ -54,8 +55,8 @@ ON_EVERY_SEED: dict[str, Result] = {
 ON_ONE_SEED: dict[str, Result] = {
     "freelb": {"method": "freelb"},
     **{f"level-{level}": {"method": "flooding", "level": level} for level in LEVELS},
-    **{kind: {"edits": SHARE, "edit_kind": kind} for kind in ("typos", "synonyms")},
 }
+SEARCHED, SEARCHES = ("plain", "flooding-x", "edits"), ("wordnet-swap", "char-edit", "mlm-swap")
 _SEARCH_OF = {"flooding-x": "plain", "edits-flooding-x": "edits"}  # whose run takes the readings
 _OWN_METHODS = {"worst-of-two": WorstOfTwo, "same-answer": SameAnswer}
 
@@ -71,6 +72,7 @@ class Cases:
         return {
             **{f"choose-{name}": functools.partial(self._candidate, name) for name in CANDIDATES},
             **{f"{n}-seed{seed}": functools.partial(self._run, n, seed) for n, seed in runs},
+            "searches": self._searches,
         }
 
     @functools.cached_property
@@ -83,7 +85,7 @@ class Cases:
         rows = unseen_rows(every, load_splits(self._source).train, _ROWS_TO_CHOOSE_ON)
         folder = self.work / f"choose-{name}"
         trained = self._trained(folder, options, method_type=_OWN_METHODS.get(name))
-        return trained | _attacked(folder, EXACT, rows)
+        return trained | _attacked(folder, rows)
 
     def _run(self, name: str, seed: int) -> Result:
         options, shared = (ON_EVERY_SEED | ON_ONE_SEED)[name] | {"seed": seed}, None
@@ -93,7 +95,13 @@ class Cases:
                 shared = SharedSearch(self.work / f"{searching}-seed{seed}" / "model", two_runs)
         folder = self.work / f"{name}-seed{seed}"
         trained = self._trained(folder, options, shared=shared)
-        return trained | _attacked(folder, EXACT, evaluation_rows(self._source))
+        return trained | _attacked(folder, evaluation_rows(self._source))
+
+    def _searches(self) -> Result:
+        models = {name: self.work / f"{name}-seed{SEEDS[0]}" / "model" for name in SEARCHED}
+        data: Result = {"dataset": "sst2", "data_dir": self.data_dir}
+        verdict = compare(models=models, attacks=SEARCHES, output=self.work / "searches", **data)
+        return {key: verdict.as_json()[key] for key in ("examples", "comparisons", "figures")}
 
     def _trained(self, folder: Path, options: Mapping[str, Any], **how: Any) -> Result:
         settings = settings_for(options.get("method", "plain"), Parsed(options, _TRAINING))
@@ -115,7 +123,7 @@ class Cases:
         }
 
 
-def _attacked(folder: Path, attacks: Iterable[str], examples: Examples) -> Result:
-    attack(folder / "model", examples, attack=[*attacks], examples=len(examples), output=folder)
-    right = read_model(folder.name, folder, None, attacks).right
+def _attacked(folder: Path, examples: Examples) -> Result:
+    attack(folder / "model", examples, attack=[*EXACT], examples=len(examples), output=folder)
+    right = read_model(folder.name, folder, None, EXACT).right
     return {"right": {stage: "".join(str(int(ok)) for ok in own) for stage, own in right.items()}}
