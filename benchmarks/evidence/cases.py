@@ -30,7 +30,7 @@ Result = dict[str, Any]
 SEEDS = (1, 2, 3)
 LEVELS = (0.02, 0.1, 0.3)
 SHARES = (0.25, 0.5, 0.75)
-SHARE = 0.5  # the best of them
+SHARE = 0.25  # the best of them
 _ROWS, _ROWS_TO_CHOOSE_ON = 8000, 600
 _TRAINING = {
     "model": "sentence-transformers/all-MiniLM-L6-v2",
@@ -41,8 +41,12 @@ _TRAINING = {
 CANDIDATES: dict[str, Result] = {
     "plain": {},
     **{f"edits-{share}": {"edits": share} for share in SHARES},
-    "worst-of-two": {"edits": SHARE},
-    "same-answer": {"edits": SHARE},
+    "worst-of-two": {"edits": 0.5},
+    "same-answer": {"edits": 0.5},
+    **{
+        f"consistency-{share}-{weight}": {"method": "consistency", "edits": share, "consistency_weight": weight}
+        for share in (0.25, 0.35, 0.5) for weight in (1, 2, 4, 8, 10)
+    },
     **{kind: {"edits": SHARE, "edit_kind": kind} for kind in ("typos", "synonyms")},
 }
 ON_EVERY_SEED: dict[str, Result] = {

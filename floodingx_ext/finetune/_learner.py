@@ -69,7 +69,7 @@ class Learner:
         for start in range(0, len(own), job.rows_per_pass):
             part = own[start : start + job.rows_per_pass]
             weights.append(len(part) / len(rows))
-            batch = job.classifier.encode(self._examples, part)
+            batch = self.method.encode(self._examples, part)
             losses.append(self.method.backward(batch, weights[-1]))
         return job.processes.total(sum(map(operator.mul, weights, read_numbers(losses))))[0]
 

@@ -31,9 +31,12 @@ SEARCH = "find-level"  # not a method to train with: plain training that takes r
 TWO_RUNS = "flooding-x-two-runs"  # a search, and then flooding at its level from the first step
 _ADVERSARIAL = ("pgd", "freelb", "tavat", "infobert")
 _PROBING = ("flooding-x", TWO_RUNS, SEARCH)
-TRAINING_METHODS = ("plain", "flooding", "flooding-x", TWO_RUNS, "label-smoothing", *_ADVERSARIAL)
+TRAINING_METHODS = (
+    *("plain", "flooding", "flooding-x", TWO_RUNS, "label-smoothing", "consistency"),
+    *_ADVERSARIAL,
+)
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-EDIT_SHARE = 0.5  # the share that won in docs/results.md
+EDIT_SHARE = 0.25  # the share that won in docs/results.md
 
 
 def _warmup(value: object) -> str:
@@ -56,7 +59,7 @@ class Settings:
     """The training method; {TWO_RUNS} always finds a level, and --level alone selects flooding."""
     model: str = option(NAME, "google-bert/bert-base-uncased")
     """The Hugging Face name or the folder of the model to fine-tune."""
-    edits: float | None = option(SHARE)
+    edits: float | None = option(SHARE, exceptions={"consistency": EDIT_SHARE})
     """Train on typos and synonyms: edit this share of each row's words, anew in every epoch; try
     {EDIT_SHARE}. It combines with every method. The baseline of compare never trains on edits."""
     edit_kind: str = option(one_of(EDIT_KINDS), "both")
@@ -89,6 +92,8 @@ class Settings:
     """The flood level b."""
     smoothing: float = option(SHARE, 0.1, methods=["label-smoothing"])
     """Share of each label's probability that is spread over all classes."""
+    consistency_weight: float = option(NON_NEGATIVE, 4.0, methods=["consistency"])
+    """Weight of the divergence between the answers to a text and to its edit."""
     probe_every: int | None = option(whole(1), methods=_PROBING)
     """Read accordance every N steps (default: set by the size of the run)."""
     probe_batches: int = option(whole(2), PROBE_BATCHES, methods=_PROBING)
@@ -160,6 +165,7 @@ class EditKeywords(TypedDict, total=False):
 class MethodKeywords(SettingKeywords, total=False):
     level: float | None
     smoothing: float | None
+    consistency_weight: float | None
     adv_steps: int | None
     adv_step_size: float | None
     adv_init: float | None

@@ -1,6 +1,7 @@
 """The training methods. Each is a :class:`Method`, and all run on one loop."""
 
 from floodingx_ext.finetune._methods.ascent import PGD, FreeLB
+from floodingx_ext.finetune._methods.consistency import Consistency
 from floodingx_ext.finetune._methods.flooding import (
     FirstRun,
     FixedFlooding,
@@ -20,6 +21,7 @@ METHODS: dict[str, type[Method]] = {
     "flooding-x": FloodingX,
     TWO_RUNS: SecondRun,
     "label-smoothing": LabelSmoothing,
+    "consistency": Consistency,
     "pgd": PGD,
     "freelb": FreeLB,
     "tavat": TAVAT,

@@ -1,11 +1,13 @@
 """The interface of a training method. Left as it is, it is plain training."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from floodingx_ext._runs import Batch
+from floodingx_ext.data import Examples
 from floodingx_ext.finetune._job import Job
 
 Event = dict[str, Any]  # a line of the log
@@ -22,6 +24,10 @@ class Method:
     def parameters(self) -> list[Tensor]:
         """Return what the optimizer trains besides the model."""
         return []
+
+    def encode(self, examples: Examples, rows: Sequence[int]) -> Batch:
+        """Return the batch for :meth:`backward`. ``examples`` hold this epoch's edits."""
+        return self.classifier.encode(examples, rows)
 
     def backward(self, batch: Batch, weight: float) -> Tensor:
         """Add ``weight`` times the batch's gradient to ``.grad``; return its classification loss.
