@@ -43,10 +43,7 @@ CANDIDATES: dict[str, Result] = {
     **{f"edits-{share}": {"edits": share} for share in SHARES},
     "worst-of-two": {"edits": 0.5},
     "same-answer": {"edits": 0.5},
-    **{
-        f"consistency-{share}-{weight}": {"method": "consistency", "edits": share, "consistency_weight": weight}
-        for share in (0.25, 0.35, 0.5) for weight in (1, 2, 4, 8, 10)
-    },
+    "consistency-0.25-4": {"method": "consistency", "edits": 0.25, "consistency_weight": 4},
     **{kind: {"edits": SHARE, "edit_kind": kind} for kind in ("typos", "synonyms")},
 }
 ON_EVERY_SEED: dict[str, Result] = {
@@ -55,12 +52,13 @@ ON_EVERY_SEED: dict[str, Result] = {
     "label-smoothing": {"method": "label-smoothing"},
     "edits": {"edits": SHARE},
     "edits-flooding-x": {"method": TWO_RUNS, "edits": SHARE},
+    "consistency": {"method": "consistency"},
 }
 ON_ONE_SEED: dict[str, Result] = {
     "freelb": {"method": "freelb"},
     **{f"level-{level}": {"method": "flooding", "level": level} for level in LEVELS},
 }
-SEARCHED, SEARCHES = ("plain", "flooding-x", "edits"), ("wordnet-swap", "char-edit", "mlm-swap")
+SEARCHED, SEARCHES = ("plain", "flooding-x", "consistency"), ("wordnet-swap", "char-edit", "mlm-swap")
 _SEARCH_OF = {"flooding-x": "plain", "edits-flooding-x": "edits"}  # whose run takes the readings
 _OWN_METHODS = {"worst-of-two": WorstOfTwo, "same-answer": SameAnswer}
 

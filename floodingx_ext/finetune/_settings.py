@@ -59,7 +59,7 @@ class Settings:
     """The training method; {TWO_RUNS} always finds a level, and --level alone selects flooding."""
     model: str = option(NAME, "google-bert/bert-base-uncased")
     """The Hugging Face name or the folder of the model to fine-tune."""
-    edits: float | None = option(SHARE, exceptions={"consistency": EDIT_SHARE})
+    edits: float | None = option(SHARE, exceptions={"consistency": 0.5})
     """Train on typos and synonyms: edit this share of each row's words, anew in every epoch; try
     {EDIT_SHARE}. It combines with every method. The baseline of compare never trains on edits."""
     edit_kind: str = option(one_of(EDIT_KINDS), "both")
@@ -92,7 +92,7 @@ class Settings:
     """The flood level b."""
     smoothing: float = option(SHARE, 0.1, methods=["label-smoothing"])
     """Share of each label's probability that is spread over all classes."""
-    consistency_weight: float = option(NON_NEGATIVE, 4.0, methods=["consistency"])
+    consistency_weight: float = option(NON_NEGATIVE, 1.0, methods=["consistency"])
     """Weight of the divergence between the answers to a text and to its edit."""
     probe_every: int | None = option(whole(1), methods=_PROBING)
     """Read accordance every N steps (default: set by the size of the run)."""
