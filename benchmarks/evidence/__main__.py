@@ -5,8 +5,7 @@ import json
 from pathlib import Path
 
 from benchmarks.evidence.cases import Cases
-
-RESULTS = Path(__file__).parents[1] / "results" / "evidence"
+from benchmarks.evidence.report import RESULTS, draw, tables
 
 
 def main() -> None:
@@ -23,6 +22,9 @@ def main() -> None:
     for name in args.cases or cases:
         if not (path := args.results / f"{name}.json").exists():
             path.write_text(json.dumps(cases[name]()) + "\n")
+    if not args.cases:
+        print(tables(args.results))
+        draw(args.results, args.results.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """The runs of PLAN.md. Each leaves a small result, which holds none of the data's texts."""
 
+import csv
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks.evidence.candidates import SameAnswer, WorstOfTwo, unseen_rows
+from floodingx_ext._cli import main as floodingx
 from floodingx_ext._options import Parsed
 from floodingx_ext._runs import Processes, as_a_guest
 from floodingx_ext.data import DataSource, Examples, evaluation_rows, load_splits
@@ -31,7 +34,7 @@ SEEDS = (1, 2, 3)
 LEVELS = (0.02, 0.1, 0.3)
 SHARES = (0.25, 0.5, 0.75)
 SHARE = 0.25  # the best of them
-_ROWS, _ROWS_TO_CHOOSE_ON = 8000, 600
+_ROWS, _ROWS_TO_CHOOSE_ON, _ROWS_OF_A_FILE = 8000, 600, 5000
 _TRAINING = {
     "model": "sentence-transformers/all-MiniLM-L6-v2",
     "epochs": 12,
@@ -58,8 +61,13 @@ ON_ONE_SEED: dict[str, Result] = {
     "freelb": {"method": "freelb"},
     **{f"level-{level}": {"method": "flooding", "level": level} for level in LEVELS},
 }
-SEARCHED, SEARCHES = ("plain", "flooding-x", "consistency"), ("wordnet-swap", "char-edit", "mlm-swap")
-_SEARCH_OF = {"flooding-x": "plain", "edits-flooding-x": "edits"}  # whose run takes the readings
+SEARCHED, SEARCHES = (
+    ("plain", "flooding-x", "consistency"),
+    ("wordnet-swap", "char-edit", "mlm-swap"),
+)
+_OF_A_VERDICT = ("examples", "comparisons", "figures")
+SEARCH_OF = {"flooding-x": "plain", "edits-flooding-x": "edits"}  # whose run takes the readings
+COMMAND = f"--methods consistency --model {_TRAINING['model']} --learning-rate 1e-4 --epochs 4"
 _OWN_METHODS = {"worst-of-two": WorstOfTwo, "same-answer": SameAnswer}
 
 
@@ -75,6 +83,7 @@ class Cases:
             **{f"choose-{name}": functools.partial(self._candidate, name) for name in CANDIDATES},
             **{f"{n}-seed{seed}": functools.partial(self._run, n, seed) for n, seed in runs},
             "searches": self._searches,
+            **{f"command-{n}": functools.partial(self._command, n) for n in ("sst2", "ag_news")},
         }
 
     @functools.cached_property
@@ -91,7 +100,7 @@ class Cases:
 
     def _run(self, name: str, seed: int) -> Result:
         options, shared = (ON_EVERY_SEED | ON_ONE_SEED)[name] | {"seed": seed}, None
-        for flooded, searching in _SEARCH_OF.items():
+        for flooded, searching in SEARCH_OF.items():
             if name in (flooded, searching):
                 two_runs = settings_for(TWO_RUNS, Parsed(options, _TRAINING))
                 shared = SharedSearch(self.work / f"{searching}-seed{seed}" / "model", two_runs)
@@ -103,7 +112,23 @@ class Cases:
         models = {name: self.work / f"{name}-seed{SEEDS[0]}" / "model" for name in SEARCHED}
         data: Result = {"dataset": "sst2", "data_dir": self.data_dir}
         verdict = compare(models=models, attacks=SEARCHES, output=self.work / "searches", **data)
-        return {key: verdict.as_json()[key] for key in ("examples", "comparisons", "figures")}
+        return {key: verdict.as_json()[key] for key in _OF_A_VERDICT}
+
+    def _command(self, dataset: str) -> Result:
+        """Run the README's command on a CSV file, with the attacks of the extra [train]."""
+        source = DataSource(dataset=dataset, data_dir=self.data_dir, rows=_ROWS_OF_A_FILE)
+        rows, file = load_splits(source).train, self.work / f"{dataset}.csv"
+        self.work.mkdir(parents=True, exist_ok=True)
+        with file.open("w", newline="", encoding="utf-8") as stream:
+            lines = ((*texts, label) for texts, label in zip(rows.texts, rows.labels, strict=True))
+            csv.writer(stream).writerows([("text", "label"), *lines])
+        output = self.work / f"command-{dataset}"
+        own = [f"--file={file}", f"--output={output}", "--examples=500", "--attacks", *EXACT]
+        floodingx(["compare", *COMMAND.split(), *own])
+        verdict = json.loads((output / "verdict.json").read_text())
+        runs = sorted(output.glob("*/*/model"), key=lambda run: "plain" not in run.parent.name)
+        seconds = [StoredRun(run).result()["train_seconds"] for run in runs]
+        return {key: verdict[key] for key in _OF_A_VERDICT} | {"seconds": seconds}
 
     def _trained(self, folder: Path, options: Mapping[str, Any], **how: Any) -> Result:
         settings = settings_for(options.get("method", "plain"), Parsed(options, _TRAINING))

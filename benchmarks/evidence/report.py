@@ -1,31 +1,35 @@
-"""The tables and the plot of docs/results.md."""
+"""The tables and the picture of docs/results.md."""
 
 import json
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from scipy import stats
 
-from benchmarks.evidence.cases import SEEDS
+from benchmarks.evidence.cases import CANDIDATES, LEVELS, SEARCH_OF, SEARCHES, SEEDS, SHARE
 from benchmarks.timing import markdown_table
-from floodingx_ext import LevelSearch
-from floodingx_ext._training import RULES, rule_threshold
+from floodingx_ext.robustness._attacks import ATTACKS
+from floodingx_ext.robustness._metrics import formatted, paired_difference
 
 RESULTS = Path(__file__).parents[1] / "results" / "evidence"
 
 Record = Mapping[str, Any]
+Runs = Sequence[Record]  # of one recipe, seed by seed
 
-_STAGES = {
-    "worst": "worst case",
-    "clean": "clean",
-    "wordnet-swap": "WordNet-Swap",
-    "char-edit": "Char-Edit",
-    "usual": "both attacks",
-    "margin": "both, also by margin",
+_TITLES = {
+    "plain": "plain training",
+    "consistency": "consistency training",
+    "edits": "random edits",
+    "edits-flooding-x": "random edits with Flooding-X",
+    "flooding-x": "Flooding-X",
+    "label-smoothing": "label smoothing",
+    "freelb": "FreeLB, one seed",
 }
-_PLOTTED = ("char-edit", "wordnet-swap", "worst")
+_KINDS = {"typos": "typos", "synonyms": "synonyms", f"edits-{SHARE}": "both"}
 
 
 def _load(results: Path, name: str) -> Record:
@@ -33,114 +37,148 @@ def _load(results: Path, name: str) -> Record:
     return record
 
 
-def _gain(gain: Record) -> str:
-    text = "{value:+.1f} ({low:+.1f} to {high:+.1f})".format(**gain)
-    return text.replace("-", "\N{MINUS SIGN}")
+def _runs(results: Path, name: str) -> Runs:
+    return [_load(results, path.stem) for path in sorted(results.glob(f"{name}-seed*.json"))]
 
 
-def _accuracy(seeds: Sequence[Record], stage: str) -> str:
-    return f"{statistics.fmean(seed['accuracy'][stage] for seed in seeds):.1f}"
+def _signed(estimate: Mapping[str, float]) -> str:
+    return formatted(estimate, is_gain=True).replace("-", "\N{MINUS SIGN}")
 
 
-def _methods(verdict: Record) -> str:
+def _accuracy(runs: Runs, stage: str) -> str:
+    return f"{100 * statistics.fmean(int(ok) for run in runs for ok in run['right'][stage]):.1f}"
+
+
+def _gain(runs: Runs, baseline: Runs, stage: str) -> dict[str, float]:
+    pairs = [(a["right"][stage], b["right"][stage]) for a, b in zip(runs, baseline, strict=False)]
+    return paired_difference([[int(a) - int(b) for a, b in zip(*p, strict=True)] for p in pairs])
+
+
+def _figures(runs: Runs, baseline: Runs, stages: Sequence[str] = ("exact", "clean")) -> list[str]:
+    """Return each stage's accuracy, and its gain."""
+    gains = ["" if runs == baseline else _signed(_gain(runs, baseline, s)) for s in stages]
+    return [t for s, gain in zip(stages, gains, strict=True) for t in (_accuracy(runs, s), gain)]
+
+
+def _costs(results: Path, name: str) -> list[float]:
+    """Return each seed's time as a multiple of plain training's mean."""
+    runs = _runs(results, name)
+    seconds = [run["seconds"] for run in runs]
+    # The study shares a search's steps with another run, but a user of this recipe pays for them.
+    for index, first in enumerate(_runs(results, SEARCH_OF[name]) if name in SEARCH_OF else ()):
+        seconds[index] += first["seconds"] * _turn(runs[index]) / first["steps"]
+    plain = statistics.fmean(run["seconds"] for run in _runs(results, "plain"))
+    return [own / plain for own in seconds]
+
+
+def _turn(run: Record) -> int:
+    """Return the step at which the search ended."""
+    step: int = run["readings"][-1]["step"]
+    return step
+
+
+def _time(costs: Sequence[float]) -> str:
+    mean, count = statistics.fmean(costs), len(costs)
+    if count == 1:
+        return f"{mean:.1f}"
+    reach = stats.t.ppf(0.975, count - 1) * statistics.stdev(costs) / math.sqrt(count)
+    return f"{mean:.1f} ± {reach:.1f}"
+
+
+def recipes(results: Path) -> str:
+    plain = _runs(results, "plain")
+    rows = [
+        [title, *_figures(_runs(results, name), plain), _time(_costs(results, name))]
+        for name, title in _TITLES.items()
+    ]
+    header = ["exact accuracy", "its gain", "clean accuracy", "its gain", "time, × plain"]  # noqa: RUF001
+    return markdown_table(["training", *header], rows)
+
+
+def _candidates(results: Path) -> str:
+    plain = _load(results, "choose-plain")
+    runs = {name: _load(results, f"choose-{name}") for name in CANDIDATES}
+    rows = [
+        [name, *_figures([run], [plain]), f"{run['seconds'] / plain['seconds']:.2f}"]
+        for name, run in runs.items()
+        if "edit_kind" not in run["options"]
+    ]
+    return markdown_table(["candidate", "exact", "its gain", "clean", "its gain", "time"], rows)
+
+
+def _kinds(results: Path) -> str:
+    plain, stages = _load(results, "choose-plain"), ("one-typo", "one-synonym")
+    rows = [
+        [title, *_figures([_load(results, f"choose-{name}")], [plain], stages)]
+        for name, title in ({"plain": "no edits"} | _KINDS).items()
+    ]
+    return markdown_table(
+        ["trained on", "every typo", "its gain", "every synonym", "its gain"], rows
+    )
+
+
+def _searches(results: Path) -> str:
+    verdict = _load(results, "searches")
+    stages = {name: ATTACKS[name].title for name in SEARCHES} | {"worst": "worst case"}
+    rows = [
+        [
+            title,
+            f"{verdict['figures']['plain'][0]['accuracy'][stage]:.1f}",
+            *(_signed(found["gains"][stage]) for found in verdict["comparisons"]),
+        ]
+        for stage, title in stages.items()
+    ]
+    gains = [f"gain of {_TITLES[found['name']]}" for found in verdict["comparisons"]]
+    return markdown_table(["search", "accuracy of plain training", *gains], rows)
+
+
+def _levels(results: Path) -> str:
     rows = []
-    for stage, title in _STAGES.items():
-        row = [title, _accuracy(verdict["figures"]["Plain training"], stage)]
-        for found in verdict["comparisons"]:
-            row += [_accuracy(verdict["figures"][found["name"]], stage)]
-            row += [_gain(found["gains"][stage])]
-        rows.append(row)
-    header = ["accuracy, %", "plain", "Flooding-X", "its gain", "label smoothing", "its gain"]
-    return markdown_table(header, rows)
-
-
-def _models(verdict: Record) -> str:
-    """Give a row to each model of a comparison on one seed."""
-    stages, gained = ("clean", "usual", "margin", "worst"), ("usual", "worst")
-    gains = {found["name"]: found["gains"] for found in verdict["comparisons"]}
-    rows = [
-        [
-            name,
-            f"{_level(seeds):.2g}" if _level(seeds) else "",
-            "{reversed_steps:,} of {steps:,}".format(**verdict["training"][name]),
-            *(_accuracy(seeds, stage) for stage in stages),
-            *(_gain(gains[name][stage]) if name in gains else "" for stage in gained),
+    for name, unflooded in [*SEARCH_OF.items(), *((f"level-{b}", "plain") for b in LEVELS)]:
+        runs = zip(SEEDS, _runs(results, name), _runs(results, unflooded), strict=False)
+        rows += [
+            [
+                _TITLES.get(name, "a fixed level"),
+                seed,
+                f"{run['level']:.2g}",
+                f"{run['search']['rule']}, step {_turn(run):,}" if run["search"] else "",
+                f"{run['reversed_steps']:,}",
+                *(_signed(_gain([run], [baseline], stage)) for stage in ("exact", "clean")),
+            ]
+            for seed, run, baseline in runs
         ]
-        for name, seeds in sorted(verdict["figures"].items(), key=lambda item: _level(item[1]))
-    ]
-    header = ["run", "level", "steps reversed", *(_STAGES[stage] for stage in stages)]
-    return markdown_table([*header, *(f"gain, {_STAGES[stage]}" for stage in gained)], rows)
+    header = ["seed", "level", "rule, and end of the search", "steps reversed"]
+    return markdown_table(["flooding", *header, "exact gain", "clean gain"], rows)
 
 
-def _level(seeds: Sequence[Record]) -> float:
-    return seeds[0]["flood_level"] or 0
-
-
-def _ranges(readings: Sequence[Record]) -> dict[str, tuple[float, float] | None]:
-    """Replay a search under each rule. The last entry is the fallback on validation loss."""
-
-    def replayed(threshold: float, **replaced: float | None) -> tuple[float, float] | None:
-        search = LevelSearch(threshold=threshold)
-        for reading in readings:
-            search.update(**{**reading, **replaced})
-        found = search.result()
-        return None if found.low is None or found.high is None else (found.low, found.high)
-
-    by_rule = {rule: replayed(rule_threshold(rule, 2), validation_loss=None) for rule in RULES}
-    return by_rule | {"validation-loss": replayed(0, accordance=-1)}
-
-
-def _searches(verdicts: Mapping[str, Record]) -> str:
-    rows = [
-        [
-            f"{seed}, {precision}",
-            f"{readings[-1]['accordance']:.2f}".replace("-", "\N{MINUS SIGN}"),
-            *(
-                "{:.3f} to {:.3f}".format(*ends) if ends else "none"
-                for ends in _ranges(readings).values()
-            ),
-            f"{figures['flood_level']:.3f}",
-        ]
-        for precision, verdict in verdicts.items()
-        for seed, readings, figures in zip(
-            SEEDS[precision],
-            verdict["searches"],
-            verdict["figures"]["Two-run Flooding-X"],
-            strict=True,
-        )
-    ]
-    return markdown_table(["seed", "last accordance", *RULES, "validation-loss", "level"], rows)
+def _commands(results: Path) -> str:
+    rows = []
+    for name, title in {"sst2": "SST-2", "ag_news": "AG News"}.items():
+        verdict = _load(results, f"command-{name}")
+        (found,), (plain,) = verdict["comparisons"], verdict["figures"]["Plain training"]
+        row = [title, verdict["examples"], f"`{found['outcome']}`"]
+        for stage in ("exact", "clean"):
+            row += [f"{plain['accuracy'][stage]:.1f}", _signed(found["gains"][stage])]
+        rows.append([*row, f"{verdict['seconds'][1] / verdict['seconds'][0]:.1f}"])
+    header = ["plain, exact", "exact gain", "plain, clean", "clean gain", "time"]
+    return markdown_table(["data", "rows judged", "verdict", *header], rows)
 
 
 def tables(results: Path) -> str:
-    methods = {"fp32": _load(results, "methods-fp32"), "bf16": _load(results, "methods")}
-    on_one_seed = [_models(_load(results, name)) for name in ("levels", "lengths", "pair")]
-    return "\n".join([*map(_methods, methods.values()), _searches(methods), *on_one_seed])
+    parts = (recipes, _candidates, _kinds, _searches, _levels, _commands)
+    return "\n".join(part(results) for part in parts)
 
 
 def draw(results: Path, path: Path) -> None:
-    """Draw accuracy against the level, over the ranges that the rules gave on the same seed."""
-    plain, *flooded = sorted(_load(results, "levels")["figures"].values(), key=_level)
-    ranges = _ranges(_load(results, "methods")["searches"][0])
-    levels = list(map(_level, flooded))
-    figure = Figure(figsize=(8.5, 5.5), layout="constrained")
-    clean, attacked = figure.subplots(2, sharex=True, height_ratios=(1, 2))
-    for number, stage in enumerate(("clean", *_PLOTTED)):
-        axes, color = clean if stage == "clean" else attacked, f"C{number}"
-        accuracies = [seeds[0]["accuracy"][stage] for seeds in flooded]
-        axes.plot(levels, accuracies, "o-", color=color, label=_STAGES[stage])
-        axes.axhline(plain[0]["accuracy"][stage], color=color, linestyle=":")
-    attacked.plot([], [], ":", color="black", label="plain training")
-    for number, (rule, ends) in enumerate(ranges.items(), 3):
-        if ends is None:
-            attacked.plot([], [], " ", label=f"{rule}: no range")
-            continue
-        clean.axvspan(*ends, color=f"C{number}", alpha=0.2)
-        attacked.axvspan(*ends, color=f"C{number}", alpha=0.2, label=f"{rule}: range")
-    clean.set(ylabel="clean accuracy, %", ylim=(80, 90))
-    attacked.set(xlabel="flood level", ylabel="accuracy under attack, %", xscale="log")
-    attacked.set_ylim(bottom=0)
-    attacked.set_xticks(levels, [f"{level:.2g}" for level in levels])
-    attacked.minorticks_off()
+    figure, plain = Figure(figsize=(8, 4), layout="constrained"), _runs(results, "plain")
+    axes = figure.subplots()
+    axes.axhline(0, color="grey", linewidth=0.8)
+    for name, title in _TITLES.items():
+        gain = _gain(_runs(results, name), plain, "exact")
+        cost, value = statistics.fmean(_costs(results, name)), gain["value"]
+        reaches = None if name == "plain" else [[value - gain["low"]], [gain["high"] - value]]
+        axes.errorbar(cost, value, reaches, fmt="o", capsize=3, label=title)
+    axes.set_xlabel("training time, as a multiple of plain training")
+    axes.set_ylabel("gain in exact accuracy, in points")
     figure.legend(loc="outside right center")
     figure.savefig(path, dpi=90)

@@ -12,7 +12,7 @@ from floodingx_ext._utils import install_advice
 
 # The extra that each command needs, and its summary.
 _COMMANDS = {
-    "compare": ("attack", "find out whether flooding makes a classifier harder to attack"),
+    "compare": ("attack", "find out whether a training method makes a classifier harder to attack"),
     "train": ("train", "fine-tune a text classifier"),
     "find-level": ("train", "find a flood level by training once without flooding"),
     "inspect": ("train", "show how a data file is read"),

@@ -20,8 +20,8 @@ def editor_for(settings: Settings, examples: Examples) -> Editor | None:
         ) from None
     if not any(editor.can_edit(text) for row in examples.texts for text in row):
         raise ValueError(
-            f"--edits finds no word to edit in {examples.source}. Typos need words of four letters "
-            "or more with spaces between them, and synonyms need English."
+            f"Training finds no word to edit in {examples.source}. Typos need words of four "
+            "letters or more with spaces between them, and synonyms need English."
         )
     return editor
 

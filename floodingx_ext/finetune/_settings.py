@@ -29,10 +29,11 @@ from floodingx_ext._training import PROBE_BATCHES, RULES
 
 SEARCH = "find-level"  # not a method to train with: plain training that takes readings
 TWO_RUNS = "flooding-x-two-runs"  # a search, and then flooding at its level from the first step
+CONSISTENCY = "consistency"  # the method that gained the most in docs/results.md
 _ADVERSARIAL = ("pgd", "freelb", "tavat", "infobert")
 _PROBING = ("flooding-x", TWO_RUNS, SEARCH)
 TRAINING_METHODS = (
-    *("plain", "flooding", "flooding-x", TWO_RUNS, "label-smoothing", "consistency"),
+    *("plain", "flooding", "flooding-x", TWO_RUNS, "label-smoothing", CONSISTENCY),
     *_ADVERSARIAL,
 )
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -59,7 +60,7 @@ class Settings:
     """The training method; {TWO_RUNS} always finds a level, and --level alone selects flooding."""
     model: str = option(NAME, "google-bert/bert-base-uncased")
     """The Hugging Face name or the folder of the model to fine-tune."""
-    edits: float | None = option(SHARE, exceptions={"consistency": 0.5})
+    edits: float | None = option(SHARE, exceptions={CONSISTENCY: 0.5})
     """Train on typos and synonyms: edit this share of each row's words, anew in every epoch; try
     {EDIT_SHARE}. It combines with every method. The baseline of compare never trains on edits."""
     edit_kind: str = option(one_of(EDIT_KINDS), "both")
@@ -92,7 +93,7 @@ class Settings:
     """The flood level b."""
     smoothing: float = option(SHARE, 0.1, methods=["label-smoothing"])
     """Share of each label's probability that is spread over all classes."""
-    consistency_weight: float = option(NON_NEGATIVE, 1.0, methods=["consistency"])
+    consistency_weight: float = option(NON_NEGATIVE, 1.0, methods=[CONSISTENCY])
     """Weight of the divergence between the answers to a text and to its edit."""
     probe_every: int | None = option(whole(1), methods=_PROBING)
     """Read accordance every N steps (default: set by the size of the run)."""
@@ -122,9 +123,14 @@ class Settings:
     paths: WordNetPaths = WordNetPaths()  # no option of its own, and so not stored with a run
 
     @property
+    def adds_edits(self) -> bool:
+        """Whether edits join a method that could do without them."""
+        return bool(self.edits) and self.method != CONSISTENCY
+
+    @property
     def recipe(self) -> str:
         """The run's name in a folder."""
-        return f"{self.method}+edits" if self.edits else self.method
+        return f"{self.method}+edits" if self.adds_edits else self.method
 
     def without_edits(self) -> "Settings":
         return dataclasses.replace(self, edits=None, edit_kind=Settings.edit_kind)
@@ -204,9 +210,10 @@ def settings_for(method: str, parsed: Parsed, among: Sequence[str] = ()) -> Sett
     values = {**own, **parsed.defaults, **parsed.given, "method": method}
     if method == "flooding" and values["level"] is None:
         raise ValueError(f"flooding needs --level. Get one from find-level, or use {TWO_RUNS}.")
-    if "edit_kind" in parsed.given and values["edits"] is None:
+    if "edit_kind" in parsed.given and values["edits"] is None and CONSISTENCY not in methods:
         raise ValueError("--edit-kind has no effect without --edits.")
-    return Settings(**{name: values[name] for name in own}, paths=parsed.make(WordNetPaths))
+    settings = Settings(**{name: values[name] for name in own}, paths=parsed.make(WordNetPaths))
+    return settings if settings.edits else settings.without_edits()
 
 
 def make_settings(method: str, **given: Any) -> Settings:

@@ -85,10 +85,10 @@ def test_a_run_resumes_on_the_other_device(run, floodingx, tmp_path, device, met
 
 
 @pytest.mark.parametrize(
-    "method", ["plain", "flooding", "label-smoothing", "pgd", "freelb", "tavat"]
+    "method", ["plain", "flooding", "label-smoothing", "consistency", "pgd", "freelb", "tavat"]
 )
 def test_a_step_waits_once(small_model, device, method):
-    options = {"level": 0.9} if method == "flooding" else {}
+    options = {"flooding": {"level": 0.9}, "consistency": {"edit_kind": "typos"}}.get(method, {})
     job = job_for(small_model, method, 16, Processes(device), micro_batch_size=4, **options)
     learner = Learner(job, METHODS[method])
     assert [waits_of(learner.step) for _ in range(3)] == [1, 1, 1]

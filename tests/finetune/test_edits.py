@@ -3,10 +3,12 @@
 import collections
 
 import pytest
+import torch
 
 from floodingx_ext.finetune import SEARCH, TRAINING_METHODS, TWO_RUNS, _classifier, train
 from floodingx_ext.finetune._learner import Learner
-from tests.finetune.helpers import assert_same_run, log_of, make_rows
+from floodingx_ext.finetune._methods import METHODS
+from tests.finetune.helpers import assert_same_run, job_for, log_of, make_rows
 from tests.finetune.test_resume import Killed, at_call, die, run  # noqa: F401
 from tests.robustness.stand_ins import write_wordnet
 
@@ -23,7 +25,7 @@ def edits(tmp_path):
 def test_every_method_trains_on_edits_and_resumes_bit_for_bit(run, edits, tmp_path, method):
     flags = ["--checkpoint-every=3", "--group-by-length"]
     flags += ["--epochs=12", "--probe-batches=3"] * (method == TWO_RUNS)
-    run("unedited", *flags, method=method)
+    run("unedited", *flags, *["--edits=1e-9"] * (method == "consistency"), method=method)
     run("whole", *flags, *edits, method=method)
     with at_call(Learner, "step", 8, die), pytest.raises(Killed):
         run("broken", *flags, *edits, method=method)
@@ -52,6 +54,31 @@ def test_each_epoch_edits_anew_and_validation_rows_stay_apart(small_model, tmp_p
         str(n): 3 for n in range(40) if n not in {int(t.split()[0]) for t in held_out}
     }
     assert len(set(seen[True])) > 2.8 * len(counts)
+
+
+@pytest.mark.parametrize("micro_batch_size", [8, 3])
+def test_consistency_has_the_gradient_of_its_definition(model_without_dropout, micro_batch_size):
+    options = {"edits": 0.3, "edit_kind": "typos", "consistency_weight": 2.5}
+    job = job_for(
+        model_without_dropout, "consistency", micro_batch_size=micro_batch_size, **options
+    )
+    model, versions = job.classifier.model, (job.splits.train, job.begin_epoch(0))
+    assert 0 < sum(map(tuple.__eq__, *(version.texts for version in versions))) < 8
+    torch.nn.init.normal_(model.classifier.weight, std=30)  # or the two answers hardly differ
+    batches = [job.classifier.encode(version, range(8)) for version in versions]
+    p, q = (
+        torch.distributions.Categorical(logits=job.classifier.forward(batch).logits.double())
+        for batch in batches
+    )
+    labels, kl = batches[0]["labels"], torch.distributions.kl_divergence
+    loss, divergence = -(p.log_prob(labels) + q.log_prob(labels)).mean() / 2, kl(p, q) + kl(q, p)
+    assert divergence.mean() > 0.01
+    expected = torch.autograd.grad(loss + 2.5 * divergence.mean(), list(model.parameters()))
+    learner = Learner(job, METHODS["consistency"])
+    learner.step()
+    found = [parameter.grad for parameter in model.parameters()]
+    torch.testing.assert_close(found, list(expected), rtol=1e-3, atol=1e-3)
+    assert learner.metrics()["raw_loss"] == pytest.approx(loss.item(), rel=1e-4)
 
 
 def test_other_edits_do_not_resume_a_run(run, edits):

@@ -77,6 +77,7 @@ def test_the_loop_equals_a_textbook_one(model_without_dropout, level):
 )
 def test_every_method_saves_a_model_that_has_learnt(floodingx, quick, tmp_path, method, precision):
     own = {"flooding": ["--level=0.1"], "flooding-x": ["--probe-every=20"]}.get(method, [])
+    own += ["--edit-kind=typos"] * (method == "consistency")
     floodingx("train", *quick, "--method", method, *own, "--epochs=6", "--precision", precision)
     classify = transformers.pipeline("text-classification", f"runs/rows-{method}", device="cpu")
     texts, labels = zip(*make_rows(40, seed=5), strict=True)

@@ -69,7 +69,8 @@ def test_only_attacks_with_the_trained_kind_of_edit_say_so(training, options):
         assert verdict.comparisons[0].trained_on_the_edits == expected
 
 
-def test_missing_wordnet_shows_before_the_baseline_trains(training, tmp_path):
+@pytest.mark.parametrize("recipe", [{"edits": 0.5}, {"methods": ["consistency", "freelb"]}])
+def test_missing_wordnet_shows_before_the_baseline_trains(training, tmp_path, recipe):
     with pytest.raises(ValueError, match="Synonyms need WordNet"):
-        compare(attacks="one-typo", edits=0.5, **training | {"wordnet": tmp_path})
+        compare(attacks="one-typo", **recipe, **training | {"wordnet": tmp_path})
     assert not Path("runs").exists()

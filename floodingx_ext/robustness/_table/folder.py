@@ -18,6 +18,7 @@ MODEL = "model"
 METHOD_TITLES = {
     "plain": "Plain",
     "label-smoothing": "Label smoothing",
+    "consistency": "Consistency training",
     "pgd": "PGD",
     "freelb": "FreeLB",
     "tavat": "TAVAT",

@@ -201,11 +201,17 @@ def _verdict(
         d for pair in every_pair for d in disagreements_of(pair, stage, examples.take(rows))
     ]
     exact = [attack for name, attack in attacked[baseline][0].attacks.items() if name in EXACT]
+    saved = [
+        f"{model.title}: The model is in {planned.source}."
+        for found in comparisons
+        for model, planned in zip(attacked[found.name], by_name[found.name], strict=True)
+        if found.outcome == "harder" and planned.training
+    ]
     return Verdict(
         comparisons,
         figures,
         len(rows),
-        notes + _notes(attacked, every_pair, spare_rows),
+        notes + _notes(attacked, every_pair, spare_rows) + saved,
         sorted(differing, key=lambda found: found.edited is None),
         advisor.output / PAGE,
         *advisor.next_step(comparisons, attacked, len(rows)),

@@ -48,7 +48,8 @@ def to_train(source: DataSource, parsed: Parsed, output: Path, overwrite: bool) 
     planned = dict(zip(map(_key, plan.runs), models := plan.models(output), strict=True))
     assert models[0].training is not None
     rows = models[0].training[1].train
-    editor_for(plan.runs[-1], rows)  # fails now, and not once the baseline has trained
+    # This fails now, and not once the baseline has trained.
+    editor_for(max(plan.runs, key=lambda run: bool(run.edits)), rows)
     for run in (run for run in plan.runs if run.method == TWO_RUNS):
         searching = _key(dataclasses.replace(run, method="plain"))
         shared = SharedSearch(planned[searching].folder / MODEL, run)
@@ -72,7 +73,7 @@ def _key(run: Settings) -> tuple[str, int]:
     """Return the run's name in the verdict, and its seed."""
     if run.edits and run.method == "plain":
         return "Training on edits", run.seed
-    return _NAMES[run.method] + " with edits" * bool(run.edits), run.seed
+    return _NAMES[run.method] + " with edits" * run.adds_edits, run.seed
 
 
 def _finished_earlier(folder: Path, plain: PlannedModel) -> PlannedModel | None:
