@@ -33,7 +33,7 @@ Result = dict[str, Any]
 SEEDS = (1, 2, 3)
 LEVELS = (0.02, 0.1, 0.3)
 SHARES = (0.25, 0.5, 0.75)
-SHARE = 0.25  # the best of them
+SHARE = 0.25  # the best of those that cost at most a point of clean accuracy
 _ROWS, _ROWS_TO_CHOOSE_ON, _ROWS_OF_A_FILE = 8000, 600, 5000
 _TRAINING = {
     "model": "sentence-transformers/all-MiniLM-L6-v2",
@@ -62,12 +62,12 @@ ON_ONE_SEED: dict[str, Result] = {
     **{f"level-{level}": {"method": "flooding", "level": level} for level in LEVELS},
 }
 SEARCHED, SEARCHES = (
-    ("plain", "flooding-x", "consistency"),
+    ("plain", "flooding-x", "edits"),
     ("wordnet-swap", "char-edit", "mlm-swap"),
 )
 _OF_A_VERDICT = ("examples", "comparisons", "figures")
 SEARCH_OF = {"flooding-x": "plain", "edits-flooding-x": "edits"}  # whose run takes the readings
-COMMAND = f"--methods consistency --model {_TRAINING['model']} --learning-rate 1e-4 --epochs 4"
+COMMAND = f"--edits {SHARE} --model {_TRAINING['model']} --learning-rate 1e-4 --epochs 4"
 _OWN_METHODS = {"worst-of-two": WorstOfTwo, "same-answer": SameAnswer}
 
 
@@ -126,7 +126,7 @@ class Cases:
         own = [f"--file={file}", f"--output={output}", "--examples=500", "--attacks", *EXACT]
         floodingx(["compare", *COMMAND.split(), *own])
         verdict = json.loads((output / "verdict.json").read_text())
-        runs = sorted(output.glob("*/*/model"), key=lambda run: "plain" not in run.parent.name)
+        runs = sorted(output.glob("*/*/model"), key=lambda run: "plain-" not in run.parent.name)
         seconds = [StoredRun(run).result()["train_seconds"] for run in runs]
         return {key: verdict[key] for key in _OF_A_VERDICT} | {"seconds": seconds}
 

@@ -29,7 +29,7 @@ from floodingx_ext._training import PROBE_BATCHES, RULES
 
 SEARCH = "find-level"  # not a method to train with: plain training that takes readings
 TWO_RUNS = "flooding-x-two-runs"  # a search, and then flooding at its level from the first step
-CONSISTENCY = "consistency"  # the method that gained the most in docs/results.md
+CONSISTENCY = "consistency"  # the one method that always trains on edits
 _ADVERSARIAL = ("pgd", "freelb", "tavat", "infobert")
 _PROBING = ("flooding-x", TWO_RUNS, SEARCH)
 TRAINING_METHODS = (

@@ -15,7 +15,7 @@ from floodingx_ext.robustness._judge import Comparison
 from floodingx_ext.robustness._options import AttackPlan, TrainingPlan
 
 _ENOUGH_SEEDS = 3
-_TRAIN_ON_EDITS = "Train on edits, which gained the most in our study"
+_TRAIN_ON_EDITS = "Train on edits, which gained the most for its cost in our study"
 _OF_METHODS = [name for name, declared in options_of(Settings).items() if declared.methods]
 
 

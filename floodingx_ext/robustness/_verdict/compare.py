@@ -84,7 +84,7 @@ def compare(
     a model and its own tokenizer; a dictionary gives the models names. Every other flag of
     ``floodingx compare`` is a keyword of the same name::
 
-        compare("reviews.csv", model="distilbert-base-uncased", edits=0.5, seeds=[1, 2, 3])
+        compare("reviews.csv", model="distilbert-base-uncased", edits=0.25, seeds=[1, 2, 3])
         compare(frame, models={"before": old, "after": new}, tokenizer=tokenizer)
     """
     parsed = COMPARE.parse(options)
