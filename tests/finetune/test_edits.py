@@ -58,7 +58,7 @@ def test_each_epoch_edits_anew_and_validation_rows_stay_apart(small_model, tmp_p
 
 @pytest.mark.parametrize("micro_batch_size", [8, 3])
 def test_consistency_has_the_gradient_of_its_definition(model_without_dropout, micro_batch_size):
-    options = {"edits": 0.3, "edit_kind": "typos", "consistency_weight": 2.5}
+    options = {"edits": 0.15, "edit_kind": "typos", "consistency_weight": 2.5}
     job = job_for(
         model_without_dropout, "consistency", micro_batch_size=micro_batch_size, **options
     )

@@ -1,10 +1,12 @@
 """Verdicts on models that trained on edits."""
 
+import itertools
 import json
 import shlex
 from pathlib import Path
 
 import pytest
+import transformers
 
 from floodingx_ext.finetune import StoredRun, train
 from floodingx_ext.finetune._learner import Learner
@@ -53,6 +55,31 @@ def test_a_verdict_without_a_gain_leads_to_edits(training, floodingx):
     with at_call(Learner, "step", 1, die):  # all three are kept, whichever the command names
         again = compare(attacks=EXACT, methods="label-smoothing", smoothing=1e-6, **training)
     assert again.figures.keys() == stored["figures"].keys()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name", "folder"),
+    [
+        ({"edits": 0.25}, "Training on edits", "plain+edits"),
+        ({"methods": "consistency"}, "Consistency training", "consistency"),
+    ],
+)
+def test_a_file_becomes_a_saved_model_that_is_harder(training, recipe, name, folder):
+    # Only "good" is long enough for a typo, which gives a token that plain training never sees.
+    texts = map(" ".join, itertools.product(["the", "was", "a", "and"], repeat=3))
+    training["data"].write_text("text,label\n" + "".join(f"{t} good,1\n{t} the,0\n" for t in texts))
+    verdict = compare(attacks="one-typo", edit_kind="typos", **recipe, **training)
+    (found,), runs = verdict.comparisons, verdict.page.parent / "rows.csv"
+    assert (found.name, found.outcome, found.trained_on_the_edits) == (name, "harder", [name])
+    assert verdict.figures[name][0]["accuracy"]["exact"] == 100
+    saved = runs / f"{folder}-seed42/model"
+    assert f"{name}, seed 42: The model is in {saved}." in verdict.notes
+    assert (
+        transformers.pipeline("text-classification", str(saved))("the a was goood")[0]["label"]
+        == "1"
+    )
+    baseline = StoredRun(runs / "plain-seed42/model").description()["settings"]
+    assert (baseline["edits"], baseline["edit_kind"]) == (None, "both")
 
 
 def test_only_attacks_with_the_trained_kind_of_edit_say_so(training, options):
