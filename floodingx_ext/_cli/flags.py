@@ -29,7 +29,8 @@ def add_flags(parser: ArgumentParser, signature: Signature, files: Collection[st
 
 def docstrings_of(owner: type) -> dict[str, str]:
     """Python drops the strings under a class's fields, so they are read from its source."""
-    constants, found = vars(sys.modules[owner.__module__]), {}
+    constants = vars(sys.modules[owner.__module__])
+    found: dict[str, str] = {}
     for base in filter(dataclasses.is_dataclass, owner.__bases__):
         found |= docstrings_of(base)
     body: Any = ast.parse(inspect.getsource(owner)).body[0]
