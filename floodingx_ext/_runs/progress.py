@@ -22,11 +22,12 @@ class Progress:
             disable=not (is_shown and sys.stderr.isatty()),
         )
 
-    def advance(self) -> None:
-        self._step += 1
-        self._bar.update()
+    def advance_to(self, step: int) -> None:
+        is_first = self._step < self._first_step + 5 <= step
+        self._bar.update(step - self._step)
+        self._step = step
         is_due = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
-        if self._bar.disable and (is_due or self._step == self._first_step + 5):
+        if self._bar.disable and (is_due or is_first):
             self.report({})
 
     def report(self, numbers: dict[str, Any]) -> None:

@@ -200,7 +200,7 @@ class _Loop:
         started = time.monotonic()
         events = self._learner.step()
         self._seconds += time.monotonic() - started
-        self._progress.advance()
+        self._progress.advance_to(self._learner.steps_done)
         for event in events:
             self._record(event)
         if self._is_epoch_end() or self._learner.steps_done % LOG_EVERY == 0:

@@ -106,7 +106,8 @@ class AttackRun:
                     for row, example, outcome in zip(due, given, outcomes, strict=False):
                         records.append(self._record(row, example, outcome))
                         folder.add(records[-1])
-                        progress.advance()
+                        if outcome.ends_its_batch:  # or one example would bear the batch's time
+                            progress.advance_to(len(records))
             if cut := sum(victim.seen_part(t) != t for t in examples.take(rows).texts):
                 limit = victim.scorer.max_length
                 notes.append(f"The model sees only the first {limit} tokens of {cut} of the texts.")

@@ -108,4 +108,5 @@ def _attack_together(victim: Victim, window: Sequence[_Pending]) -> Iterator[Out
         name = "failed" if each.answer is None else "succeeded" if each.adversarial else "skipped"
         answer = each.example.label if each.answer is None else each.answer
         seconds = each.queries * seconds_per_query
-        yield Outcome(name, answer, each.queries, each.example.texts, each.adversarial, seconds)
+        texts, is_last = each.example.texts, each is window[-1]
+        yield Outcome(name, answer, each.queries, texts, each.adversarial, seconds, is_last)

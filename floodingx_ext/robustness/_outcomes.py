@@ -18,3 +18,4 @@ class Outcome(NamedTuple):
     original: Texts  # the whole row, as far as it was attacked
     adversarial: Texts | None
     seconds: float
+    ends_its_batch: bool = True  # or the next outcome is already known

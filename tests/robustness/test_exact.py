@@ -140,6 +140,13 @@ def test_a_function_that_gives_no_scores_is_named(options, scores):
         attack(scores, COUNTED, attack="one-typo", **options)
 
 
+def test_the_time_left_is_estimated_from_whole_batches_of_examples(options, capsys):
+    rows = pandas.DataFrame(make_rows(40), columns=["text", "label"])
+    attack(keyword_rule("good", "fine", "great"), rows, attack="one-typo", **options)
+    lines = [line for line in capsys.readouterr().err.splitlines() if line.endswith(" left")]
+    assert lines == ["example 40/40  00:00 left"]
+
+
 def test_a_success_must_fool_the_model_on_that_text_alone(options):
     def by_batch(texts):
         return [[0.0, 1.0] if len(texts) == 1 else [1.0, 0.0]] * len(texts)
