@@ -61,10 +61,8 @@ ON_ONE_SEED: dict[str, Result] = {
     "freelb": {"method": "freelb"},
     **{f"level-{level}": {"method": "flooding", "level": level} for level in LEVELS},
 }
-SEARCHED, SEARCHES = (
-    ("plain", "flooding-x", "edits"),
-    ("wordnet-swap", "char-edit", "mlm-swap"),
-)
+SEARCHED = ("plain", "flooding-x", "edits", "consistency")
+SEARCHES = ("wordnet-swap", "char-edit", "mlm-swap")
 _OF_A_VERDICT = ("examples", "comparisons", "figures")
 SEARCH_OF = {"flooding-x": "plain", "edits-flooding-x": "edits"}  # whose run takes the readings
 COMMAND = f"--edits {SHARE} --model {_TRAINING['model']} --learning-rate 1e-4 --epochs 4"

@@ -159,8 +159,8 @@ def _commands(results: Path) -> str:
         row = [title, verdict["examples"], f"`{found['outcome']}`"]
         for stage in ("exact", "clean"):
             row += [f"{plain['accuracy'][stage]:.1f}", _signed(found["gains"][stage])]
-        rows.append([*row, f"{verdict['seconds'][1] / verdict['seconds'][0]:.1f}"])
-    header = ["plain, exact", "exact gain", "plain, clean", "clean gain", "time"]
+        rows.append(row)
+    header = ["plain, exact", "exact gain", "plain, clean", "clean gain"]
     return markdown_table(["data", "rows judged", "verdict", *header], rows)
 
 
