@@ -8,7 +8,7 @@ from floodingx_ext.finetune._editing import editor_for
 from floodingx_ext.finetune._functions import FIND_LEVEL, TRAIN, find_level, train
 from floodingx_ext.finetune._level import reversed_steps
 from floodingx_ext.finetune._loop import SharedSearch, run_training
-from floodingx_ext.finetune._result import ENOUGH_REVERSED_STEPS, TrainResult, flooding_remark
+from floodingx_ext.finetune._result import TrainResult, flooding_remark
 from floodingx_ext.finetune._run_folder import FIRST_RUN, StoredRun
 from floodingx_ext.finetune._settings import (
     EDIT_SHARE,
