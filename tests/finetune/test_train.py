@@ -1,5 +1,6 @@
 """What ``train`` and ``find-level`` compute, print and save."""
 
+import itertools
 import json
 import math
 import re
@@ -10,6 +11,7 @@ import torch
 import transformers
 
 from benchmarks.evidence import report as evidence
+from benchmarks.evidence.cases import COMMAND
 from benchmarks.overfitting import plan, report
 from floodingx_ext._training import draw_search
 from floodingx_ext.finetune._learner import Learner
@@ -17,6 +19,7 @@ from floodingx_ext.finetune._methods import METHODS
 from floodingx_ext.finetune._methods.flooding import default_probe_every
 from floodingx_ext.finetune._schedule import Schedule
 from floodingx_ext.finetune._settings import TRAINING_METHODS, make_settings
+from tests.device.helpers import readme_commands
 from tests.finetune.helpers import (
     assert_same_run,
     job_for,
@@ -263,3 +266,11 @@ def test_a_studys_page_shows_what_its_recorded_runs_give(name, tables, results):
     lines = tables(results).splitlines()
     assert len(lines) > 30
     assert [line for line in lines if line not in page] == []
+
+
+def test_the_readme_shows_the_studys_recipes_and_the_command_that_it_ran():
+    page = (ROOT / "README.md").read_text()
+    assert evidence.recipes(evidence.RESULTS) in page
+    (command,) = readme_commands()
+    words = COMMAND.split()
+    assert {*zip(words[::2], words[1::2], strict=True)} <= {*itertools.pairwise(command)}
