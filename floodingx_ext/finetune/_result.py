@@ -9,16 +9,17 @@ from floodingx_ext.data import Examples
 from floodingx_ext.finetune._run_folder import PLOT, PROBE_PLOT
 from floodingx_ext.finetune._settings import SEARCH
 
-_MOST_REVERSED_STEPS_MEASURED = 1500  # see docs/results.md
+_ENOUGH_REVERSED_STEPS = 1100  # no shorter flooding gained in docs/results.md
 
 
 def flooding_remark(reversed_steps: int) -> str:
     count = f"Flooding reversed {reversed_steps:,} steps."
-    if reversed_steps > _MOST_REVERSED_STEPS_MEASURED:
+    if reversed_steps >= _ENOUGH_REVERSED_STEPS:
         return count
     return (
-        f"{count} That may be too few: runs with up to {_MOST_REVERSED_STEPS_MEASURED:,} showed no "
-        "gain in exact accuracy, and longer ones were not measured. Training with --edits did gain."
+        f"{count} That may be too few: do not expect a gain from fewer than about "
+        f"{_ENOUGH_REVERSED_STEPS:,}. More --epochs give more reversed steps, but training with "
+        "--edits is the surer way."
     )
 
 

@@ -50,7 +50,7 @@ def test_the_search_stops_at_the_turn_and_the_second_run_floods_from_the_start(q
     assert_same_run(result.output, by_hand.output)
     assert result.reversed_steps > 0
     assert f"reversed {result.reversed_steps} steps. That may be too few" in repr(result)
-    for steps, warns in [(1500, True), (1501, False)]:
+    for steps, warns in [(1099, True), (1100, False)]:
         assert ("too few" in repr(dataclasses.replace(result, reversed_steps=steps))) == warns
     assert not (result.output / "search/model.safetensors").exists()
     assert (result.output / "search.png").exists()
