@@ -42,7 +42,7 @@ def _runs(results: Path, name: str) -> Runs:
 
 
 def _signed(estimate: Mapping[str, float]) -> str:
-    return formatted(estimate, is_gain=True).replace("-", "\N{MINUS SIGN}")
+    return formatted(estimate, True).replace("-0.0", "+0.0").replace("-", "\N{MINUS SIGN}")
 
 
 def _accuracy(runs: Runs, stage: str) -> str:
