@@ -206,8 +206,11 @@ def test_with_no_perturbation_it_is_plain_training(model_without_dropout, name):
 
 @pytest.mark.parametrize("name", TRAINING_METHODS)
 def test_both_sentences_and_their_segments_reach_the_model(small_model, name):
-    options = {"flooding": {"level": 0.1}, "flooding-x": {"probe_every": 1}}.get(name, {})
-    options |= {"edits": 1e-9, "edit_kind": "typos"} if name == "consistency" else {}
+    options = {
+        "flooding": {"level": 0.1},
+        "flooding-x": {"probe_every": 1},
+        "consistency": {"edits": 1e-9, "edit_kind": "typos"},
+    }.get(name, {})
     job = job_for(small_model, name, **options)
     learner, seen = Learner(job, METHODS[name]), set()
 

@@ -26,8 +26,12 @@ ONE_RUN = [method for method in (*TRAINING_METHODS, SEARCH) if method != TWO_RUN
 def command(model, folder, method, *flags):
     start = [SEARCH] if method == SEARCH else ["train", "--method", method]
     probing = ["--probe-every=3", "--probe-batches=3"]
-    own = {"flooding": ["--level=0.69"], "flooding-x": probing, SEARCH: probing}.get(method, [])
-    own = ["--edit-kind=typos"] if method == "consistency" else own
+    own = {
+        "flooding": ["--level=0.69"],
+        "flooding-x": probing,
+        "consistency": ["--edit-kind=typos"],
+        SEARCH: probing,
+    }.get(method, [])
     shared = "--batch-size=8 --learning-rate=0.01 --epochs=3 --device=cpu --warmup=2"
     files = [f"--model={model}", f"--file={folder / 'rows.csv'}"]
     return [*start, *own, *files, *shared.split(), *map(str, flags)]

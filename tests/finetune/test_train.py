@@ -79,8 +79,11 @@ def test_the_loop_equals_a_textbook_one(model_without_dropout, level):
     + [(method, half) for method in ("flooding-x", "tavat") for half in ("bf16", "fp16")],
 )
 def test_every_method_saves_a_model_that_has_learnt(floodingx, quick, tmp_path, method, precision):
-    own = {"flooding": ["--level=0.1"], "flooding-x": ["--probe-every=20"]}.get(method, [])
-    own += ["--edit-kind=typos"] * (method == "consistency")
+    own = {
+        "flooding": ["--level=0.1"],
+        "flooding-x": ["--probe-every=20"],
+        "consistency": ["--edit-kind=typos"],
+    }.get(method, [])
     floodingx("train", *quick, "--method", method, *own, "--epochs=6", "--precision", precision)
     classify = transformers.pipeline("text-classification", f"runs/rows-{method}", device="cpu")
     texts, labels = zip(*make_rows(40, seed=5), strict=True)
