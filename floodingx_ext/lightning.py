@@ -146,7 +146,17 @@ class AccordanceCallback(Callback):  # type: ignore[misc]
         if module.automatic_optimization:
             ends_step = not private(trainer.fit_loop, "_should_accumulate")()
         labels, self._block = BatchLabels(batch, number, self._labels), contextlib.ExitStack()
-        self._block.enter_context(self.monitor(labels, ends_step=ends_step))
+        block, watching = self._block, self.monitor(labels, ends_step=ends_step)
+        if trainer.strategy.model is module:
+            block.enter_context(watching)
+            return
+
+        # DDP reaches training_step through a call of the module, whose result is no output.
+        def begin(*_: object) -> None:
+            handle.remove()
+            block.enter_context(watching)
+
+        handle = block.enter_context(module.register_forward_pre_hook(begin))
 
     def on_after_backward(self, _: Trainer, module: LightningModule) -> None:
         if module.automatic_optimization:  # the optimizer's calls need no watching

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from floodingx_ext._monitor.products import Products
 from floodingx_ext._monitor.rows import Rows
-from floodingx_ext._monitor.step import Step
 
 # On a CPU, a block of parts should stay in the cache. On a GPU, there should be few calls.
 _BLOCK_BYTES_ON_CPU, _BLOCK_BYTES = 6 << 20, 32 << 20
+_MOST_BYTES = 128 << 20
 
 _Made = TypeVar("_Made")
 
@@ -22,10 +23,20 @@ def _block_bytes(like: Tensor) -> int:
 
 
 class Collector:
-    """``uses`` counts the taps that each parameter of the fast way expects its parts from."""
+    """``uses`` counts the taps that each parameter of the fast way expects its parts from.
 
-    def __init__(self, rows: Rows, uses: Mapping[str, int], step: Step):
-        self.rows, self.uses, self._step = rows, uses, step
+    ``hold`` takes each parameter's parts, if the step needs them whole.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        uses: Mapping[str, int],
+        products: Products,
+        hold: Callable[[str, Tensor], None] | None,
+    ):
+        self.rows, self.uses, self._products, self._hold = rows, uses, products, hold
+        self.dtypes: set[torch.dtype] = set()  # of the layers
         self._left = dict(uses)
         self._partial: dict[str, Tensor] = {}
         self._pending: dict[str, Tensor] = {}
@@ -36,7 +47,7 @@ class Collector:
 
     def needs_whole(self, name: str) -> bool:
         """Return whether the parts must be added to others before any product is taken."""
-        return self._step.holds or self.uses[name] > 1
+        return self._hold is not None or self.uses[name] > 1
 
     def add(self, name: str, parts: Tensor) -> None:
         """Take what one use of a parameter gives each class. ``parts`` is ours to keep."""
@@ -50,15 +61,15 @@ class Collector:
             self._complete(name, parts)
 
     def _complete(self, name: str, parts: Tensor) -> None:
-        if self._step.holds:
-            return self._step.hold(name, self.rows.labels, parts)
+        if self._hold is not None:
+            self._hold(name, parts)
         self._pending[name] = parts  # small ones share a call of the kernel
         self._pending_bytes += parts.nbytes
         if self._pending_bytes > _block_bytes(parts) // 4:
             self._flush()
 
     def _flush(self) -> None:
-        self._step.multiply(self._pending)
+        self._products.multiply(self._pending)
         self._pending, self._pending_bytes = {}, 0
 
     def finish(self) -> None:
@@ -69,22 +80,28 @@ class Collector:
 
     def block(self, values: int, like: Tensor) -> int:
         """Return how many lines of ``values`` each make one block of parts."""
-        return max(_block_bytes(like) // (values * like.element_size()) // 16, 1) * 16
+        line = values * max(like.element_size(), 4)
+        lines = max(_block_bytes(like) // line // 16, 1) * 16
+        return max(min(lines, _MOST_BYTES // line), 1)
 
-    def scratch(self, title: str, like: Tensor, *shape: int) -> Tensor:
+    def most(self, values: int) -> int:
+        """Return how many lines of ``values`` each may exist at once."""
+        return max(_MOST_BYTES // (4 * values), 1)
+
+    def scratch(self, title: str, like: Tensor, *shape: int, dtype: Any = None) -> Tensor:
         """Return memory that the next call with this title gets again, and finds in the cache."""
-        key, size = (title, like.device, like.dtype), math.prod(shape)
+        key, size = (title, like.device, dtype or like.dtype), math.prod(shape)
         if key not in self._scratch or self._scratch[key].numel() < size:
             self._scratch.pop(key, None)  # first, so that the two are never held together
-            self._scratch[key] = like.new_empty(size)
+            self._scratch[key] = like.new_empty(size, dtype=dtype)
         return self._scratch[key][:size].view(shape)
 
     def add_block(self, name: str, parts: Tensor | list[Tensor]) -> None:
         """Take the parts of some values of a parameter that has no other use."""
-        self._step.multiply({name: parts})
+        self._products.multiply({name: parts})
 
     def add_dots(self, name: str, dots: Tensor) -> None:
-        self._step.add_dots(name, dots)
+        self._products.add_dots([name], dots[None])
 
     def sorted(self, title: str, items: Tensor, stride: int) -> Tensor:
         """Return the items in the order of their classes, in the scratch memory of ``title``."""

@@ -4,7 +4,7 @@ An item is what a layer treats as a unit, such as a token or an image. It must l
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,10 @@ from torch import Tensor
 from floodingx_ext._accordance import combine
 from floodingx_ext._monitor import outer_products
 from floodingx_ext._monitor.collector import Collector
+from floodingx_ext._monitor.precision import widened
+from floodingx_ext._utils import private
 
 Replaced = dict[str, Tensor | None] | None  # by role; None leaves the layer's backward to torch
-
-
-def _widened(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def _as_matrix(tensor: Tensor, width: int) -> Tensor:
@@ -35,6 +33,9 @@ class Layer:
 
     weight: Any = None
     weight_name = bias_name = ""  # unless they are watched
+    may_replace = True  # whether the parts' sum may stand in for torch's own backward
+    keeps_its_shape = True
+    spreads: Any = None  # the tap of the lookup whose result this layer expands
 
     def __init__(self, item: Sequence[int], shared: Sequence[int], input_features: int):
         self.item, self._shared, self.input_features = item, shared, input_features
@@ -49,11 +50,13 @@ class Layer:
     ) -> Replaced:
         stride //= self.features
         bias_parts = weight_grad = None
+        into.dtypes.add(delta.dtype)
         if self.bias_name in into.uses:
             bias_parts = self.class_sums(delta, into, stride)
         if self.weight_name in into.uses:
-            # A float16 part may overflow where the sum does not, and must not spoil the step.
-            may_replace = delta.dtype != torch.float16 and not needs.get("unwatched")
+            # A GradScaler must see float16 overflow in the very steps in which it would anyway.
+            may_replace = self.may_replace and delta.dtype != torch.float16
+            may_replace &= not needs.get("unwatched")
             may_replace &= bias_parts is not None or "bias" not in needs
             weight_grad = self.split_weight(delta, input, into, stride, may_replace)
         replaced: Replaced = None
@@ -69,7 +72,7 @@ class Layer:
 
     def class_sums(self, values: Tensor, into: Collector, stride: int) -> Tensor:
         if spread := [1 + dim for dim, size in enumerate(self._shared) if size < self.item[dim]]:
-            values = values.reshape(-1, *self.item).sum(spread, dtype=_widened(values.dtype))
+            values = values.reshape(-1, *self.item).sum(spread, dtype=widened(values.dtype))
         return into.rows.class_sums(_as_matrix(values, math.prod(self._shared)), stride)
 
     def split_weight(
@@ -94,34 +97,46 @@ class Norm(Layer):
     ) -> None:
         terms = self._normalise(input)
         if terms.dtype != delta.dtype or terms.dtype == torch.float16:
-            terms = terms.to(_widened(delta.dtype))
+            terms = terms.to(widened(delta.dtype))
+        into.dtypes.add(input.dtype)
         into.add(self.weight_name, self.class_sums(terms.mul_(delta), into, stride))
 
 
 class Embedding(Layer):
+    keeps_its_shape = False
+
     def __init__(self, ids: Tensor, width: int, padding: int | None):
         super().__init__([width], [width], 0)
         self.ids, self.padding = ids, padding
 
     def split_weight(self, delta: Tensor, _: Any, into: Collector, stride: int, __: bool) -> None:
         ids, size, classes = self.ids.flatten(), len(self.weight), len(into.rows.labels)
-        delta = delta.reshape(len(ids), -1).to(_widened(delta.dtype))
+        delta = delta.reshape(len(ids), -1).to(widened(delta.dtype))
         if self.padding is not None:
             delta = delta.masked_fill((ids == self.padding % size)[:, None], 0)
         is_whole = into.needs_whole(self.weight_name)
         if size > len(ids) and not is_whole:
             # Number the rows in use without `unique`, which would wait for the device.
             ids, size = torch.searchsorted(ids.sort().values, ids.contiguous()), len(ids)
-        slots = torch.add(ids, into.rows.classes(len(ids), stride, ids.device), alpha=size)
+        owners = into.rows.classes(len(ids), stride, ids.device)
         if is_whole:
-            parts = delta.new_zeros(classes * size, self.features).index_add_(0, slots, delta)
+            parts = delta.new_zeros(classes * size, self.features)
+            parts.index_add_(0, torch.add(ids, owners, alpha=size), delta)
             return into.add(self.weight_name, parts.view(classes, -1))
-        for columns in delta.split(into.block(classes * size, delta), 1):
-            parts = into.scratch("parts", delta, classes * size, columns.size(1)).zero_()
-            into.add_block(self.weight_name, parts.index_add_(0, slots, columns).view(classes, -1))
+        words = min(into.most(classes * 16), size)
+        for first in range(0, size, words):
+            slots = torch.add(ids - first if first else ids, owners, alpha=words)
+            if words < size:  # the other words go to a spare line
+                slots = slots.where((ids >= first) & (ids < first + words), classes * words)
+            for columns in delta.split(into.block(classes * words, delta), 1):
+                parts = into.scratch("parts", delta, classes * words + 1, columns.size(1)).zero_()
+                parts.index_add_(0, slots, columns)
+                into.add_block(self.weight_name, parts[:-1].view(classes, -1))
 
 
 class Linear(Layer):
+    keeps_its_shape = False
+
     def __init__(self, outputs: int, inputs: int, is_transposed: bool = False):
         super().__init__([outputs], [outputs], inputs)
         self._is_transposed = is_transposed
@@ -146,12 +161,13 @@ class Linear(Layer):
 
 class Convolution(Layer):
     _SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+    keeps_its_shape = False
 
     def __init__(self, result: Tensor, input: Tensor):
         item = result.shape[1:]
         super().__init__(item, (item[0], *[1] * (len(item) - 1)), math.prod(input.shape[1:]))
         self._settings = {
-            name: getattr(result.grad_fn, f"_saved_{name}") for name in self._SETTINGS
+            name: private(result.grad_fn, f"_saved_{name}") for name in self._SETTINGS
         }
 
     @classmethod
@@ -165,10 +181,13 @@ class Convolution(Layer):
         expected = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in lengths]
         return layer if transposed or expected == list(result.shape[2:]) else None
 
-    def _torch_backward(self, delta: Tensor, input: Tensor, weight: Tensor, wanted: int) -> Tensor:
+    def _torch_backward(
+        self, delta: Tensor, input: Tensor, weight: Tensor, wanted: int, groups: int | None = None
+    ) -> Tensor:
         mask = [wanted == 0, wanted == 1, False]
+        *settings, all_groups = self._settings.values()
         grads: Sequence[Tensor] = torch.ops.aten.convolution_backward.default(
-            delta, input.to(delta.dtype), weight, None, *self._settings.values(), mask
+            delta, input.to(delta.dtype), weight, None, *settings, groups or all_groups, mask
         )
         return grads[wanted]
 
@@ -185,15 +204,45 @@ class Convolution(Layer):
             outer_products.by_items(name, deltas, inputs, stride * places, into)
             return None
         sizes = [count * len(delta) // into.rows.distinct for count in into.rows.counts]
-        sides = {"deltas": delta, "inputs": input}
-        pieces = [into.sorted(title, side, stride).split(sizes) for title, side in sides.items()]
-        weight = _as(self.weight, delta.dtype)
-        parts = [self._torch_backward(d, x, weight, wanted=1) for d, x in zip(*pieces, strict=True)]
-        if into.needs_whole(name):
-            into.add(name, torch.stack(parts))
-        else:
-            into.add_block(name, parts)
-        return combine(parts, [1] * len(parts)) if may_replace else None
+        wide, sums = widened(delta.dtype), []
+        deltas = _as(into.sorted("deltas", delta, stride), wide)
+        inputs = _as(_as(into.sorted("inputs", input, stride), delta.dtype), wide)
+        for block in self._blocks(deltas, inputs, _as(self.weight, wide), into):
+            own_deltas, own_inputs, weight, groups = block
+            pieces = zip(own_deltas.split(sizes), own_inputs.split(sizes), strict=True)
+            parts = [self._torch_backward(d, x, weight, 1, groups) for d, x in pieces]
+            if into.needs_whole(name):
+                into.add(name, torch.stack(parts))
+            else:
+                into.add_block(name, parts)
+            sums += [combine(parts, [1] * len(parts))] if may_replace else []
+            del parts  # before the next ones are made
+        return torch.cat(sums) if len(sums) > 1 else next(iter(sums), None)
+
+    def _blocks(
+        self, deltas: Tensor, inputs: Tensor, weight: Tensor, into: Collector
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor, int]]:
+        """Cut the layer into narrower ones along the weight's first dimension, if it is large."""
+        groups, classes = self._settings["groups"], len(into.rows.labels)
+        units = groups if groups > 1 else len(weight)  # a group is never cut
+        count = into.most(classes * weight.numel() // units)
+        if count >= units or into.needs_whole(self.weight_name):
+            yield deltas, inputs, weight, groups
+            return
+        for first in range(0, units, count):
+            length = min(count, units - first)
+
+            def cut(side: Tensor, dim: int, first: int = first, length: int = length) -> Tensor:
+                size = side.size(dim) // units
+                return side.narrow(dim, first * size, length * size)
+
+            is_transposed = self._settings["transposed"]
+            yield (
+                cut(deltas, 1) if groups > 1 or not is_transposed else deltas,
+                cut(inputs, 1) if groups > 1 or is_transposed else inputs,
+                cut(weight, 0),
+                length if groups > 1 else 1,
+            )
 
     def input_grad(self, delta: Tensor, input: Tensor) -> Tensor:
         return self._torch_backward(delta, input, self.weight.to(delta.dtype), wanted=0)

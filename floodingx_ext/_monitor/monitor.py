@@ -2,20 +2,25 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import Label, Labels, read_labels
-from floodingx_ext._monitor.boundaries import Trail
+from floodingx_ext._monitor.backward import BackwardPass
+from floodingx_ext._monitor.calls import tensors_in
+from floodingx_ext._monitor.foreign import Promise, checked_trust
 from floodingx_ext._monitor.plan import Plan
+from floodingx_ext._monitor.private import require_private_names
+from floodingx_ext._monitor.products import Titles
 from floodingx_ext._monitor.readings import Readings
 from floodingx_ext._monitor.rows import Rows
-from floodingx_ext._monitor.step import Step, Titles
+from floodingx_ext._monitor.step import Step
+from floodingx_ext._monitor.watched import Watched
 from floodingx_ext._monitor.watcher import Watcher
-from floodingx_ext._training import Groups, Patterns, names_by_group, watched_parameters
+from floodingx_ext._training import Groups, Patterns, Trail, names_by_group, watched_parameters
 from floodingx_ext._utils import check_model, checked_count, wrappers_of
 
 _NAMES_SHOWN = 3
@@ -31,6 +36,8 @@ class AccordanceMonitor:
     those to watch. ``groups`` adds the accordance of each of the ``"layers"``, or of each entry of
     a dict such as ``{"head": "classifier"}``, and ``class_pairs`` that of every two classes. With
     ``keep_gradients``, :attr:`grads` and :attr:`labels` hold the last step's gradients.
+    ``trust`` says of each ``autograd.Function``, by its name, that it is ``"repeatable"`` or
+    ``"rowwise"``.
 
     >>> model, x, y = torch.nn.Linear(1, 1), torch.ones(2, 1), torch.tensor([0.0, 1.0])
     >>> monitor = AccordanceMonitor(model)
@@ -49,8 +56,11 @@ class AccordanceMonitor:
         groups: Groups | None = None,
         class_pairs: bool = False,
         keep_gradients: bool = False,
+        trust: Mapping[str, Promise] | None = None,
     ):
         check_model(model)
+        require_private_names()
+        self._trust = checked_trust(trust)
         self._model = wrappers_of(model)[-1]
         self._every = checked_count(every, "every", least=1)
         is_listed = parameters is None or isinstance(parameters, str)
@@ -80,7 +90,7 @@ class AccordanceMonitor:
         if not torch.is_grad_enabled():  # as in a loop that also serves for validation
             yield
             return
-        if not (self._is_open and (self._goes_on or self._trail.is_untouched())):
+        if not (self._is_open and (self._goes_on or self._trail.goes_on())):
             self._begin_step(holds=ends_step is False)
         self._is_inside = True
         try:
@@ -112,6 +122,7 @@ class AccordanceMonitor:
         """Return means over the steps since the last call. This waits for the device once."""
         if not (self._is_inside or self._goes_on):
             self._end_step()
+        self._readings.raise_failure()
         readings, self._readings = self._readings, Readings(self._with_pairs)
         self.class_pairs = readings.class_pairs() if self._with_pairs else None
         return readings.metrics(self._group_titles)
@@ -156,7 +167,7 @@ class AccordanceMonitor:
         if step is not None:
             with torch.no_grad():
                 products = step.products()
-            self._readings.add(step.labels, products)
+            self._readings.add(step.labels, products, step.checks)
             self._kept = step.gradients() if self._keeps else {}
 
     def _drop_step(self) -> None:
@@ -171,23 +182,24 @@ class AccordanceMonitor:
         rows = Rows(values)
         passes = 0
 
-        def step_for(plan: Plan) -> Step | None:
+        def step_for() -> Step | None:
             nonlocal passes
             passes += 1
             is_stated = passes == 1 and self._goes_on
-            if self._step and self._step.passes and not (is_stated or self._trail.is_untouched()):
+            if self._step and self._step.passes and not (is_stated or self._trail.goes_on()):
                 self._begin_step(holds=ends_step is False)  # .grad was cleared inside the block
             if self._step and self._step.passes and not self._step.holds:
                 self._has_joined = True  # too late for this step, whose first parts are gone
                 self._drop_step()
-            if self._step:
-                self._ways = _ways(plan, list(self._watched))
             return self._step
 
-        def after_backward() -> None:
+        def after_backward(measured: BackwardPass | None) -> None:
             self._trail.mark(self._parameters)
+            if measured is not None:
+                self._ways = _ways(measured.plan, list(self._watched))
 
-        return Watcher(self._model, self._watched, rows, step_for, after_backward)
+        watched = Watched(self._model, self._watched, self._trust)
+        return Watcher(watched, rows, tensors_in(labels), step_for, after_backward)
 
 
 def _ways(plan: Plan, names: list[str]) -> dict[str, list[str]]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._monitor.collector import Collector
+from floodingx_ext._monitor.precision import multiply, widened
 
 _MOST_ITEMS = 2048  # whose products take 64 MB
 _ITEMS_PER_BAND_ON_CPU = 192  # bands cover only one triangle of the products, but take more calls
@@ -48,7 +49,7 @@ def by_items(name: str, deltas: Tensor, inputs: Tensor, stride: int, into: Colle
 
 def _products_of_items(items: Tensor) -> tuple[Tensor, list[Tensor]]:
     """Each item is scaled, or the squares of a well-fitted row's gradient would underflow."""
-    items = items.to(torch.promote_types(items.dtype, torch.float32))
+    items = items.to(widened(items.dtype))
     scales = torch.maximum(items.amax(1, keepdim=True), -items.amin(1, keepdim=True))
     scales.clamp_(min=torch.finfo(items.dtype).tiny)
     items, step = items / scales, _band(len(items), items)
@@ -62,15 +63,16 @@ def by_parts(
     """The factors are those of ``Collector.sorted_runs``."""
     like, classes = lefts[0], len(into.rows.labels)
     height, width = like.size(2), rights[0].size(2)
-    total = like.new_empty(height, width) if needs_sum else None
+    wide = widened(like.dtype)
+    total = like.new_empty(height, width, dtype=wide) if needs_sum else None
     block = into.block(classes * width, like)
     if 8 * height <= block or into.needs_whole(name):
-        parts = like.new_empty(classes, height, width)
+        parts = like.new_empty(classes, height, width, dtype=wide)
         into.add(name, _multiplied(lefts, rights, parts, total, into))
         return total
     for first in range(0, height, block):
         lines = slice(first, first + block)
-        parts = into.scratch("parts", like, classes, min(block, height - first), width)
+        parts = into.scratch("parts", like, classes, min(block, height - first), width, dtype=wide)
         own = lefts if height <= block else [left[..., lines] for left in lefts]
         _multiplied(own, rights, parts, None if total is None else total[lines], into)
         into.add_block(name, parts)
@@ -81,7 +83,7 @@ def _multiplied(
     lefts: list[Tensor], rights: list[Tensor], parts: Tensor, total: Tensor | None, into: Collector
 ) -> Tensor:
     for left, right, own in zip(lefts, rights, parts.split_with_sizes(into.rows.runs), strict=True):
-        torch.bmm(left.mT, right, out=own)
+        multiply(left.mT, right, own)
     if total is not None:  # a product with ones is twice as fast as torch.sum
         torch.mm(into.rows.ones(parts), parts.flatten(1), out=total.view(1, -1))
     return parts

@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import Label, cosines_from
-from floodingx_ext._monitor.step import Titles, unscaled
+from floodingx_ext._monitor.check import Check
+from floodingx_ext._monitor.products import Titles, unscaled
 from floodingx_ext._training import IGNORED
 from floodingx_ext._utils import to_host
 
@@ -20,6 +21,10 @@ _LEAST_BYTES = 512  # that a GPU's allocator gives a tensor
 class _Unread(NamedTuple):
     labels: list[Label]
     products: list[tuple[Titles, Tensor]]
+    checks: list[Check]
+
+    def tensors(self) -> list[Tensor]:
+        return [dots for _, dots in self.products] + [check.failures for check in self.checks]
 
 
 class _Mean:
@@ -44,18 +49,27 @@ class Readings:
         self._with_pairs = with_pairs
         self._unread: list[_Unread] = []
         self._unread_bytes = 0
+        self._failure: ValueError | None = None
         self._whole = _Mean()
         self._groups: dict[str, _Mean] = defaultdict(_Mean)
         self._pairs: dict[Label, dict[Label, _Mean]] = defaultdict(lambda: defaultdict(_Mean))
 
-    def add(self, labels: list[Label], products: list[tuple[Titles, Tensor]]) -> None:
-        if len({*labels} - {IGNORED}) < 2 or not products:
-            self.skipped += 1
-            return
-        self._unread.append(_Unread(labels, products))
-        self._unread_bytes += sum(max(dots.nbytes, _LEAST_BYTES) for _, dots in products)
+    def add(
+        self, labels: list[Label], products: list[tuple[Titles, Tensor]], checks: list[Check]
+    ) -> None:
+        step = _Unread(labels, products if len({*labels} - {IGNORED}) > 1 else [], checks)
+        self._unread.append(step)
+        self._unread_bytes += sum(max(own.nbytes, _LEAST_BYTES) for own in step.tensors())
+        self._unread_bytes += _LEAST_BYTES
         if self._unread_bytes > _MOST_UNREAD_BYTES:
             self._read()
+
+    def raise_failure(self) -> None:
+        """Raise the first failed check's error, once. The other steps stay to be reported."""
+        self._read()
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
 
     def metrics(self, titles: Sequence[str]) -> dict[str, float]:
         self._read()
@@ -76,15 +90,20 @@ class Readings:
 
     def _read(self) -> None:
         unread, self._unread, self._unread_bytes = self._unread, [], 0
-        on_host = iter(to_host([dots for step in unread for _, dots in step.products]))
-        for labels, products in unread:
+        on_host: Any = iter(to_host([tensor for step in unread for tensor in step.tensors()]))
+        for labels, products, checks in unread:
             kept = [place for place, label in enumerate(labels) if label != IGNORED]
             totals: dict[str | None, Tensor] = {}
             for (titles, _), dots in zip(products, on_host, strict=False):
-                assert dots is not None
                 dots = unscaled(dots)
                 for title in (None, *titles):
                     totals[title] = totals[title] + dots if title in totals else dots
+            failed = [pair for pair in zip(checks, on_host, strict=False) if pair[1].any()]
+            for check, failures in failed:
+                self._failure = self._failure or check.error(failures)
+            if failed or not totals:
+                self.skipped += 1
+                continue
             cosines = cosines_from(torch.stack(list(totals.values()))[:, kept][:, :, kept])
             if cosines.isfinite().all():
                 self._add_step([labels[place] for place in kept], list(totals), cosines)

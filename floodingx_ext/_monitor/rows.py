@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import Label
+from floodingx_ext._monitor.precision import widened
 from floodingx_ext._training import rows_by_class
 from floodingx_ext._utils import to_device
 
@@ -73,9 +74,11 @@ class Rows:
         )
 
     def class_sums(self, items: Tensor, stride: int) -> Tensor:
-        """Add up the lines of an [items, width] matrix by class."""
-        if len(self.labels) > _MOST_CLASSES_BY_PRODUCT:
-            items, stride = items.unflatten(0, (-1, self.distinct, stride)).sum((0, 2)), 1
+        """Add up the lines of an [items, width] matrix by class, in float32 at least."""
+        wide = widened(items.dtype)
+        if len(self.labels) > _MOST_CLASSES_BY_PRODUCT or wide != items.dtype:
+            by_row = items.unflatten(0, (-1, self.distinct, stride))
+            items, stride = by_row.sum((0, 2), dtype=wide), 1
         return self.members(items.size(0), stride, items).mm(items)
 
     def _table(self, key: Hashable, device: torch.device, make: Callable[[], Tensor]) -> Tensor:

@@ -5,8 +5,10 @@ mix the rows, which costs time but never exactness. See Note [Strides] in rows.p
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from floodingx_ext._monitor.graph import shape_of
 
 
 class Edge(NamedTuple):
@@ -77,6 +79,22 @@ def _is_time_first(node: Any) -> bool:
     return "Mkldnn" in node.name() or not node._saved_batch_first
 
 
+def by_token(edge: Edge) -> int | None:
+    """For a Function that works along the last dimension, as a norm or an activation does."""
+    return _aligned(edge) if edge.axis < edge.result_ndim - 1 else None
+
+
+def by_row(edge: Edge) -> int | None:
+    """For a Function that the user vouches for."""
+    return edge.axis if edge.axis == 0 or edge.ndim == edge.result_ndim else None
+
+
+def _keeps_sequences_apart(edge: Edge) -> bool:
+    # The fused layer of the CPU gives its last state as [rows, units].
+    is_sequence = edge.ndim == edge.result_ndim == 3
+    return edge.axis == 1 and is_sequence and _is_time_first(edge.node)
+
+
 batch_first = _first_input(lambda edge: edge.axis == 0)
 
 _RULES: list[tuple[Rule, str]] = [
@@ -117,10 +135,7 @@ _RULES: list[tuple[Rule, str]] = [
         _first_input(lambda edge: edge.axis == 1 or not edge.node._saved_training),
         "NativeBatchNorm CudnnBatchNorm",
     ),
-    (
-        _first_input(lambda edge: edge.axis == 1 and edge.ndim == 3 and _is_time_first(edge.node)),
-        "MkldnnRnnLayer CudnnRnn",
-    ),
+    (_first_input(_keeps_sequences_apart), "MkldnnRnnLayer CudnnRnn"),
 ]
 _SAME_ORDER = """
     View UnsafeView ReshapeAlias Squeeze Unsqueeze Alias Clone ToCopy NativeDropout Tril Triu Neg
@@ -129,18 +144,13 @@ _SAME_ORDER = """
 """
 
 
-def _node_names(operations: str) -> list[str]:
+def node_names(operations: str) -> list[str]:
     # The number tells torch's overloads apart. An autograd.Function of the same name has none.
     return [f"{name}Backward{overload}" for name in operations.split() for overload in range(4)]
 
 
-KEEP_STRIDE = frozenset(_node_names(_SAME_ORDER))
-RULES = {name: rule for rule, operations in _RULES for name in _node_names(operations)}
-
-
-def shape_of(node: Any, output: int) -> Sequence[int]:
-    shape: Sequence[int] = node._input_metadata[output].shape
-    return shape
+KEEP_STRIDE = frozenset(node_names(_SAME_ORDER))
+RULES = {name: rule for rule, operations in _RULES for name in node_names(operations)}
 
 
 def input_stride(

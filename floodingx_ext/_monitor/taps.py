@@ -42,6 +42,14 @@ class _ClassTap(torch.autograd.Function):
 TAP_NODE = f"{_ClassTap.__name__}Backward"
 
 
+def beneath_taps(node: Any) -> Any:
+    """Return torch's own node of a layer, which from now on gets the layer's gradient."""
+    while type(node).__name__ == TAP_NODE:
+        node.layer.may_replace = False
+        node = node.next_functions[0][0]
+    return node
+
+
 def _is_ordinary(tensor: object) -> bool:
     return (
         isinstance(tensor, Tensor)
@@ -64,7 +72,6 @@ class Taps:
             and _is_ordinary(result)
             and result.requires_grad
             and all(tensor is None or _is_ordinary(tensor) for tensor in (input, weight, bias))
-            and torch.func.debug_unwrap(result) is result
         )
 
     def _tap(self, layer: Layer, result: Tensor, input: Any, weight: Any, bias: Any = None) -> Any:
@@ -137,13 +144,15 @@ class Taps:
         self, call: Call, input: Any, rest: Any, options: dict[str, Any], item: Any, shared: Any
     ) -> Any:
         result = call(input, *rest, **options)
-        weight, bias = options["weight"], options.get("bias")
-        if not self._can_tap(result, input, weight, bias):
-            return result
         # Without these, the call only normalises, and moves no running statistics.
         dropped = ("weight", "bias", "running_mean", "running_var")
         bare = {name: value for name, value in options.items() if name not in dropped}
         layer = layers.Norm(item, shared, lambda values: call(values, *rest, **bare))
+        return self.on_norm(layer, result, input, options["weight"], options.get("bias"))
+
+    def on_norm(self, layer: Layer, result: Tensor, input: Any, weight: Any, bias: Any) -> Any:
+        if not self._can_tap(result, input, weight, bias):
+            return result
         return self._tap(layer, result, input, weight, bias)
 
     def expand(self, call: Call, input: Any, *sizes: Any, **options: Any) -> Any:
@@ -167,7 +176,9 @@ class Taps:
         expanded = torch.broadcast_tensors(shared.detach(), beside.detach())[0]
         if expanded.shape == shared.shape:
             return shared
-        return self._spread(shared, shared.expand(expanded.shape))
+        # Autograd adds up the gradient before it rounds that to a narrower parameter.
+        wide = shared.to(torch.promote_types(shared.dtype, beside.dtype))
+        return self._spread(shared, wide.expand(expanded.shape))
 
     def _spread(self, shared: Tensor, expanded: Tensor) -> Any:
         if (lookup := _lookup_of(shared)) is not None:
@@ -175,6 +186,7 @@ class Taps:
             if is_whole and self._can_tap(expanded, None, lookup.weight):
                 ids = lookup.ids.expand(expanded.shape[:-1])
                 layer = layers.Embedding(ids, lookup.features, lookup.padding)
+                layer.spreads = shared.grad_fn
                 return self._tap(layer, expanded, None, lookup.weight)
         elif self._can_tap(expanded, None, None, shared):
             ones = next((i for i, size in enumerate(shared.shape) if size > 1), shared.ndim)
@@ -186,7 +198,7 @@ class Taps:
 
 def _lookup_of(tensor: Any) -> layers.Embedding | None:
     layer = getattr(getattr(tensor, "grad_fn", None), "layer", None)
-    return layer if isinstance(layer, layers.Embedding) and not tensor._backward_hooks else None
+    return layer if isinstance(layer, layers.Embedding) and layer.spreads is None else None
 
 
 def _is_affine(weight: Tensor, bias: Tensor | None, outputs: int) -> bool:

@@ -1,28 +1,31 @@
-"""Watches the torch calls of one block: it taps the forward pass, and plans each backward pass."""
+"""Watches the torch calls of one block: it taps the forward pass, and measures the backward."""
 
 import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from floodingx_ext._monitor import masked
-from floodingx_ext._monitor.collector import Collector
-from floodingx_ext._monitor.outputs import OutermostCalls
-from floodingx_ext._monitor.plan import Graph, Place, Plan, make_plan
+from floodingx_ext._monitor import swapped_layers
+from floodingx_ext._monitor.backward import BackwardPass
+from floodingx_ext._monitor.calls import ModuleCalls
+from floodingx_ext._monitor.eager import eager
+from floodingx_ext._monitor.forward import Forward
+from floodingx_ext._monitor.graph import Subgraph, kind_of, place_of
+from floodingx_ext._monitor.measurement import Measurement
+from floodingx_ext._monitor.private import is_transformed
 from floodingx_ext._monitor.rows import Rows
 from floodingx_ext._monitor.rules import batch_first
-from floodingx_ext._monitor.step import Step, filled
-from floodingx_ext._monitor.taps import TAPPED, Call, Taps
-from floodingx_ext._training import buffers_kept, random_state_kept
-from floodingx_ext._utils import replaced
+from floodingx_ext._monitor.step import Step
+from floodingx_ext._monitor.taps import TAPPED, Call, Taps, beneath_taps
+from floodingx_ext._monitor.watched import Watched
+from floodingx_ext._utils import require
 
 
 @functools.cache
@@ -32,77 +35,91 @@ def _without_dispatch(function: Any) -> Any:
     A mode is off while it handles a call. With this copy it can turn itself on again, and so see
     the layers inside attention, and those that checkpointing runs again in the backward pass.
     """
+    require(sys.modules[function.__module__], "has_torch_function")
     names = function.__globals__ | {"has_torch_function": lambda _: False}
     copy = types.FunctionType(function.__code__, names, None, function.__defaults__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
-class _Output(NamedTuple):
-    tensor: Tensor
-    edge: GradientEdge
-    version: int
-
-
 class Watcher(TorchFunctionMode):
-    """``step_for`` gets each backward pass's plan, and returns the step that it adds to, if any."""
+    """``step_for`` returns the step that a backward pass adds to, if any."""
 
     def __init__(
         self,
-        model: torch.nn.Module,
-        parameters: Mapping[str, Tensor],
+        watched: Watched,
         rows: Rows,
-        step_for: Callable[[Plan], Step | None],
-        after_backward: Callable[[], None],
+        batch: list[Tensor],
+        step_for: Callable[[], Step | None],
+        after_backward: Callable[[BackwardPass | None], None],
     ):
-        self._model, self._parameters, self._rows = model, parameters, rows
+        self._watched, self._rows = watched, rows
         self._step_for, self._after_backward = step_for, after_backward
-        self._graph = Graph({id(parameter): name for name, parameter in parameters.items()})
-        self._taps = Taps(self._graph.names)
-        self._calls = OutermostCalls(model, self._note_output)
-        self._outputs: dict[Place, _Output] = {}
+        self._forward = Forward(watched, rows.size)
+        self._forward.note_batch(batch)
+        self._taps = Taps(watched.names)
+        self._calls = ModuleCalls(watched.model, self, self._note_call, self._after_module)
         self._ranges: dict[int, tuple[Tensor, int]] = {}
-        self._retaining: list[Tensor] = []
-        self._seeded: Sequence[Place] = ()
+        self._next_node = 0
+        self._measurement: Measurement | None = None
         self._is_in_backward = self._has_seen_backward = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if "torch._dynamo" in sys.modules:  # a compiled graph hides its layers
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(self._calls.watched())
-            stack.callback(self._forget)
-            with self:
+        if any(isinstance(m, Watcher) for m in torch.overrides._get_current_function_mode_stack()):
+            raise RuntimeError(
+                "Another monitor is measuring this step, and only one can. Let the monitors take "
+                "turns, as in `with monitors[step % 2](labels[step % 2])`, or give one monitor "
+                'joint labels, such as "news/positive".'
+            )
+        self._next_node = torch.autograd._get_sequence_nr()
+        try:
+            with eager(), self._calls.watched(), self, contextlib.ExitStack() as stack:
+                stack.callback(self._calls.show_mode_again)  # after an interrupt
                 yield
-
-    def _forget(self) -> None:
-        """The hooks tie this object into cycles, which would keep the tensors for a while."""
-        self._graph = Graph({})
-        self._outputs, self._ranges, self._retaining = {}, {}, []
+        except BaseException:
+            self._has_seen_backward = True  # so that the loop can take this step without us
+            raise
+        finally:  # the hooks tie this object into cycles, which would keep the tensors for a while
+            del self._forward, self._ranges
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if tapping := TAPPED.get(func):
+        if self._is_in_backward:  # a checkpoint must save the same tensors when it runs again
+            return self._call(func, args, kwargs)
+        forward = self._forward
+        if (first := torch.autograd._get_sequence_nr()) != self._next_node:
+            forward.made_unseen.append(range(self._next_node, first))
+            self._next_node = first
+        result = self._call(func, args, kwargs)
+        self._next_node = torch.autograd._get_sequence_nr()
+        forward.provenance.follow(func, args, kwargs, result)
+        if forward.gathers.picked:
+            forward.gathers.follow(func, args, kwargs, result)
+        return result
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if (tapping := TAPPED.get(func)) and not is_transformed():
             return tapping(self._taps, func, *args, **kwargs)
         if handler := _HANDLERS.get(func):
             return handler(self, func, *args, **kwargs)
         return func(*args, **kwargs)
 
-    def _note_output(self, tensor: Tensor) -> None:
-        if tensor.grad_fn is None or not tensor.ndim or tensor.is_nested:
-            return
-        edges: list[Any] = [get_gradient_edge(tensor)]
-        # Accelerate returns a float32 copy of the logits that the model's own loss was made from.
-        while type(edges[-1].node).__name__ in ("ToCopyBackward0", "CloneBackward0"):
-            edges.append(GradientEdge(*edges[-1].node.next_functions[0]))
-        for edge in edges:
-            if not hasattr(edge.node, "variable"):  # a parameter has no rows
-                self._outputs[edge[:2]] = _Output(tensor, edge, tensor._version)
-                self._graph.outputs[edge[:2]] = tensor.shape
-        edges[0].node.register_prehook(self._refuse_unseen_backward)
+    def _note_call(self, inputs: list[Tensor], results: list[Tensor], is_whole: bool) -> None:
+        with torch._C.DisableTorchFunction():
+            self._forward.note_batch(inputs)
+            for tensor in self._forward.note_results([] if is_transformed() else results, is_whole):
+                place_of(tensor)[0].register_prehook(self._refuse_unseen_backward)
 
-    def _refuse_unseen_backward(self, _: object) -> None:
+    def _after_module(self, module: torch.nn.Module, inputs: Any, result: Any) -> Any:
+        if not swapped_layers.may_be_swapped(module) or is_transformed():
+            return None
+        if self not in torch.overrides._get_current_function_mode_stack():  # another thread's
+            return None
+        with torch._C.DisableTorchFunction():
+            return swapped_layers.follow(module, inputs, result, self._taps, self._forward.rules)
+
+    def _refuse_unseen_backward(self, *_: object) -> None:
         if not (self._calls.is_inside or self._has_seen_backward):
             raise RuntimeError(
                 "The model ran inside the monitor's block, but its backward pass does not. Call "
@@ -121,178 +138,120 @@ class Watcher(TorchFunctionMode):
         return result
 
     def _index(self, call: Call, tensor: Tensor, index: Any) -> Any:
-        """Note ``x[torch.arange(n), places]``, by which decoders take each row's last token."""
         result = call(tensor, index)
-        if type(index) is tuple and len(index) == 2 and id(index[0]) in self._ranges:
-            counting, version = self._ranges[id(index[0])]
-            places = index[1]
-            if (
-                isinstance(places, Tensor)
-                and places.shape == counting.shape
-                and counting._version == version
-                and type(result.grad_fn).__name__ == "IndexBackward0"
-            ):
-                self._graph.rules[result.grad_fn] = batch_first
+        if self._takes_a_place_of_each_row(index) and kind_of(result.grad_fn) == "IndexBackward0":
+            self._forward.rules[result.grad_fn] = batch_first
+        else:
+            self._forward.gathers.note_index(tensor, index, result)
+        return result
+
+    def _takes_a_place_of_each_row(self, index: Any) -> bool:
+        """Recognise ``x[torch.arange(n), places]``, by which decoders take a row's last token."""
+        if not (type(index) is tuple and len(index) == 2 and id(index[0]) in self._ranges):
+            return False
+        (counting, version), places = self._ranges[id(index[0])], index[1]
+        is_aligned = isinstance(places, Tensor) and places.shape == counting.shape
+        return is_aligned and places.dtype != torch.bool and counting._version == version
+
+    def _index_select(self, call: Call, input: Tensor, dim: Any, index: Tensor, **rest: Any) -> Any:
+        result = call(input, dim, index, **rest)
+        if input.ndim and dim in (0, -input.ndim):
+            self._forward.gathers.note_index(input, index, result)
+        return result
+
+    def _masked_select(self, call: Call, input: Tensor, mask: Tensor, **rest: Any) -> Any:
+        result = call(input, mask, **rest)
+        if input.ndim and len(result) == self._rows.size:
+            whole, mask = torch.broadcast_tensors(input.detach(), mask)
+            if whole.shape == input.shape:
+                self._forward.gathers.note_index(input, mask, result)
+        return result
+
+    def _cat(self, call: Call, tensors: Any, *rest: Any, **options: Any) -> Any:
+        result = call(tensors, *rest, **options)
+        self._forward.gathers.note_pieces(tensors, result)
         return result
 
     def _register_hook(self, call: Call, tensor: Tensor, hook: Call) -> Any:
-        if tensor.grad_fn is None:
-            return call(tensor, hook)
-        self._graph.hooked.add((tensor.grad_fn, tensor.output_nr))
-        place = id(tensor.grad_fn), tensor.output_nr  # a hook must not keep its own node alive
+        handle = call(tensor, hook)
+        if tensor.grad_fn is not None and tensor._backward_hooks:
+            self._forward.hooked[place_of(tensor)] = tensor._backward_hooks
+        return handle
 
-        def unless_seeded(grad: Tensor) -> Any:  # a masked pass's seed has been through the hook
-            is_seed = any((id(node), number) == place for node, number in self._seeded)
-            return None if is_seed else hook(grad)
-
-        return call(tensor, unless_seeded)
+    def _grad_fn(self, _: object, tensor: Tensor) -> Any:
+        """Whoever asks for a node may put a hook on it, and must get the one that torch made."""
+        self._forward.has_shown_nodes |= tensor.grad_fn is not None
+        return beneath_taps(tensor.grad_fn)
 
     def _retain_grad(self, call: Call, tensor: Tensor) -> Any:
-        self._retaining.append(tensor)
+        self._forward.retaining += [] if tensor.is_leaf else [tensor]
         return call(tensor)
 
     def _grad(self, _: object, *args: Any, **kwargs: Any) -> Any:
-        return self._differentiate(torch.autograd.grad, *args, **kwargs)
+        with self._measurement.paused() if self._measurement else contextlib.nullcontext():
+            return self._differentiate(torch.autograd.grad, *args, **kwargs)
 
     def _differentiate(self, call: Call, *args: Any, **kwargs: Any) -> Any:
-        was_inside, self._calls.is_inside = self._calls.is_inside, True  # recomputed, no outputs
+        before = self._calls.is_inside, self._is_in_backward
+        self._calls.is_inside = self._is_in_backward = True  # what runs again gives no outputs
         try:
             return self._look_inside(call, *args, **kwargs)
         finally:
-            self._calls.is_inside = was_inside
+            self._calls.is_inside, self._is_in_backward = before
 
     def _tensor_backward(self, _: object, loss: Tensor, gradient: Any, **options: Any) -> None:
         self._backward(_, [loss], [gradient], **options)
 
     def _backward(self, _: object, losses: Any, grad_tensors: Any, **options: Any) -> None:
+        def run(**changed: Any) -> None:
+            self._differentiate(torch.autograd.backward, losses, grad_tensors, **options | changed)
+
+        if any(isinstance(loss, Tensor) and not loss.requires_grad for loss in losses):
+            return run()  # for torch's own error
         if self._is_in_backward:
-            raise _hidden("A function of the model calls backward inside the backward pass")
-        plan = self._plan(losses, options["inputs"], options["create_graph"])
-        step = self._step_for(plan) if plan.fast or plan.slow else None
-        run = functools.partial(
-            self._differentiate, torch.autograd.backward, losses, grad_tensors, **options
-        )
-        if step is None:
+            self._refuse_inner_backward(losses)
+            return run()
+        own = BackwardPass(self._forward, self._rows, losses, options)
+        if not (own.plan.fast or own.plan.slow):
+            with own.hidden_gradients_refused():
+                return run()
+        self._has_seen_backward = True
+        if (step := self._step_for()) is None:
             run()
-        else:
-            self._measure(plan, step, losses, grad_tensors, run)
-        if plan.fast or plan.slow:
-            self._has_seen_backward = True
-            self._after_backward()
-
-    def _plan(self, losses: Any, inputs: Any, create_graph: bool) -> Plan:
-        for tensor, _, version in self._outputs.values():
-            if tensor._base is not None and tensor._version != version:
-                self._graph.rebased.add(get_gradient_edge(tensor._base)[:2])
-        tensors = [loss for loss in losses if isinstance(loss, Tensor) and loss.requires_grad]
-        edges = [loss for loss in losses if isinstance(loss, GradientEdge)]
-        roots = [edge[:2] for edge in (*edges, *map(get_gradient_edge, tensors))]
-        plan = make_plan(roots, self._graph, self._rows.size, self._rows.distinct)
-        for name in list(plan.fast):
-            if inputs is not None or create_graph:
-                plan.slow[name] = "backward was called with inputs or create_graph"
-            elif self._parameters[name]._backward_hooks:
-                plan.slow[name] = "a hook may change its gradient"
-        plan.fast = {name: uses for name, uses in plan.fast.items() if name not in plan.slow}
-        if inputs is not None:
-            listed = inputs.values() if isinstance(inputs, Mapping) else inputs
-            chosen = set(map(id, [inputs] if isinstance(inputs, Tensor) else listed))
-            plan.slow = {
-                n: why for n, why in plan.slow.items() if id(self._parameters[n]) in chosen
-            }
-        self._check_outputs(plan)
-        return plan
-
-    def _check_outputs(self, plan: Plan) -> None:
-        """A loss that is only a penalty on the weights needs no output. Any other does."""
-        if plan.outside and not self._calls.was_called:
-            raise ValueError(
-                "The model was not called inside the block. Put its forward pass there too, "
-                "and call it as model(x)."
-            )
-        shapes = sorted({tuple(shape) for shape in self._graph.outputs.values()})
-        has_rows = any(shape[0] == self._rows.size for shape in shapes)
-        if plan.outside and not plan.entries and (plan.outside_layers or not has_rows):
-            raise ValueError(
-                f"labels has {self._rows.size} values, but the loss passes through no output of "
-                f"the model with that many rows. The outputs have the shapes {shapes}, scalars "
-                "aside. Give one label for each row, and let the model return what the loss is "
-                "computed from, such as its logits."
-            )
-        if plan.outside_layers and not self._calls.was_called_whole:
-            raise ValueError(
-                f"The layer of {plan.outside_layers[0]!r} was used outside any module's call, so "
-                "its result is no output of the model. Call model(x), not model.forward(x), or "
-                "leave that parameter out with parameters=."
-            )
-
-    def _measure(self, plan: Plan, step: Step, losses: Any, seeds: Any, run: Call) -> None:
-        shared = [name for name, uses in plan.fast.items() if uses > 1]
-        step.begin_pass(self._rows.labels, [*plan.slow, *shared])
-        known = plan.fast.keys() | plan.slow.keys() | plan.outside
-        unreached = {n: _grad_state(p) for n, p in self._parameters.items() if n not in known}
-        collector = Collector(self._rows, plan.fast, step)
-        self._is_in_backward = True
+            return self._after_backward(None)
+        is_listed = isinstance(grad_tensors, (list, tuple))
+        seeds = grad_tensors if is_listed else [grad_tensors] * len(losses)
+        self._measurement = Measurement(own, step, self._refuse_unseen_backward)
         try:
-            if plan.slow:
-                self._masked_passes(plan, step, losses, seeds)
-            for tap, stride in plan.strides.items():
-                tap.work = collector, stride
-            run()
-        finally:
-            self._is_in_backward = False
-            for tap in plan.strides:
-                tap.work = None
-        with torch.no_grad():
-            collector.finish()
-        for name, state in unreached.items():
-            if _grad_state(self._parameters[name]) != state:
-                raise _hidden(f"{name!r} got a gradient that autograd's graph does not show")
-
-    def _masked_passes(self, plan: Plan, step: Step, losses: Any, seeds: Any) -> None:
-        grad = functools.partial(self._differentiate, torch.autograd.grad)
-        edges = [self._outputs[place].edge for place in plan.entries]
-        parameters = {name: self._parameters[name] for name in plan.slow}
-        with contextlib.ExitStack() as stack:
-            # Checkpointing runs layers again in each pass, BatchNorm and dropout among them.
-            stack.enter_context(random_state_kept(self._parameters.values()))
-            stack.enter_context(buffers_kept(self._model.buffers()))
-            for ddp in plan.static_ddps:  # or it would take the first of these for the step's pass
-                stack.enter_context(replaced(ddp, _static_graph_delay_allreduce_enqueued=True))
-            for tensor in self._retaining:
-                stack.callback(setattr, tensor, "grad", tensor.grad)
-                tensor.grad = None
-            found = zip(
-                edges, masked.gradients_from_outside(grad, losses, seeds, edges), strict=True
+            self._measurement.run(
+                seeds, run, functools.partial(self._differentiate, torch.autograd.grad)
             )
-            outer = {edge: whole for edge, whole in found if whole is not None}
-            self._seeded = plan.entries
-            stack.callback(setattr, self, "_seeded", ())
-            parts = masked.masked_parts(grad, outer, self._rows, parameters) if outer else {}
-        with torch.no_grad():
-            if step.holds:
-                for name, own in parts.items():
-                    step.hold(name, self._rows.labels, own)
-            else:
-                step.multiply(filled(parts))
+        finally:
+            self._measurement = None
+        self._after_backward(own)
 
-
-def _grad_state(parameter: Tensor) -> tuple[int, int] | None:
-    return None if parameter.grad is None else (id(parameter.grad), parameter.grad._version)
-
-
-def _hidden(finding: str) -> ValueError:
-    return ValueError(
-        f"{finding}, so the monitor cannot split it by class. Let the model's layers be part of "
-        "the graph, as checkpointing with use_reentrant=False does, or use class_gradients."
-    )
+    def _refuse_inner_backward(self, losses: Any) -> None:
+        watched = self._watched
+        if names := watched.among(Subgraph(place_of(loss)[0] for loss in losses).leaves()):
+            raise ValueError(
+                f"A hook or a Function calls backward for {watched.listed(names)} inside the "
+                "loop's backward pass, where the monitor cannot tell the rows. Gradient caching "
+                "does so, as in the cached losses of sentence-transformers: use the loss without "
+                "its cache. For a checkpoint, use torch's with use_reentrant=False."
+                f"{watched.advice_to_leave_out(names)}"
+            )
 
 
 _HANDLERS: dict[Any, Call] = {
     F.multi_head_attention_forward: Watcher._look_inside,
     torch.arange: Watcher._arange,
+    torch.cat: Watcher._cat,
     Tensor.__getitem__: Watcher._index,
+    **dict.fromkeys((torch.index_select, Tensor.index_select), Watcher._index_select),
+    **dict.fromkeys((torch.gather, Tensor.gather), Watcher._index_select),
+    **dict.fromkeys((torch.masked_select, Tensor.masked_select), Watcher._masked_select),
     Tensor.register_hook: Watcher._register_hook,
+    Tensor.grad_fn.__get__: Watcher._grad_fn,  # type: ignore[union-attr]
     Tensor.retain_grad: Watcher._retain_grad,
     Tensor.backward: Watcher._tensor_backward,
     torch.autograd.backward: Watcher._backward,

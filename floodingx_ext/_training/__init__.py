@@ -1,6 +1,7 @@
 """Floods a training loop, and finds its flood level."""
 
 from floodingx_ext._training.batches import IGNORED, LabelField, labels_of, take_rows
+from floodingx_ext._training.boundaries import Trail
 from floodingx_ext._training.by_class import class_gradients, rows_by_class
 from floodingx_ext._training.flooding import (
     PATIENCE,

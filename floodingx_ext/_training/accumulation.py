@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from floodingx_ext._accordance import is_sharded
-from floodingx_ext._utils import private, read_numbers
+from floodingx_ext._training.boundaries import Trail
+from floodingx_ext._utils import private
 
 _MOST_FALSE_ALARMS = 3  # each waits for the device
 _MESSAGE = (
@@ -24,14 +24,9 @@ _MESSAGE = (
 
 class AccumulationWatch:
     def __init__(self, model: torch.nn.Module):
-        self._model = model
+        self._model, self._trail = model, Trail()
         self._calls = self._false_alarms = 0
-        self._passes_to_measure = 1
-        # What the last flooded backward pass was, and what it left behind.
-        self._call, self._task = 0, -1
-        self._filled: list[Tensor] = []
-        self._weights_version = 0
-        self._norms: list[Tensor] = []
+        self._call, self._task = 0, -1  # of the last flooded backward pass
 
     def watch(self, flooded: Tensor) -> None:
         if flooded.requires_grad:
@@ -41,54 +36,26 @@ class AccumulationWatch:
     def _before_backward(self, call: int, _: Tensor) -> None:
         task = private(torch._C, "_current_graph_task_id")()
         is_mistake = call != self._call and (task == self._task or self._has_piled_up())
-        self._call, self._task, self._filled = call, task, []
+        self._call, self._task = call, task
+        self._trail.forget()
         if is_mistake:
             raise RuntimeError(_MESSAGE)
-        # Sharded parameters are left out, since reading one would wait for the other ranks.
-        parameters = [p for p in self._model.parameters() if p.requires_grad and not is_sharded(p)]
+        parameters = [p for p in self._model.parameters() if p.requires_grad]
         after = functools.partial(self._after_backward, parameters, _grads_version(parameters))
         private(torch.autograd.Variable, "_execution_engine").queue_callback(after)
 
     def _after_backward(self, parameters: Sequence[Tensor], grads_version: int) -> None:
-        if _grads_version(parameters) == grads_version:  # as after torch.autograd.grad
-            return
-        self._filled = [parameter for parameter in parameters if parameter.grad is not None]
-        self._weights_version = _version(self._filled)
-        self._norms = _norms(self._filled) if self._passes_to_measure else []
-        self._passes_to_measure = max(self._passes_to_measure - 1, 0)
+        if _grads_version(parameters) != grads_version:  # torch.autograd.grad leaves it alone
+            self._trail.mark(parameters)
 
     def _has_piled_up(self) -> bool:
-        """One cleared gradient acquits: those that the optimizer lacks pile up in any loop."""
-        filled = self._filled
-        if not filled or any(parameter.grad is None for parameter in filled):
+        if self._false_alarms >= _MOST_FALSE_ALARMS or not self._trail.looks_untouched():
             return False
-        if _version(filled) != self._weights_version or self._false_alarms >= _MOST_FALSE_ALARMS:
-            return False
-        # Fused optimizers and writes to .data leave the versions alone, so the values must decide.
-        self._passes_to_measure = 2  # of which one is followed by a step, if there are two a step
-        if not self._norms:
-            return False
-        norms = read_numbers([*self._norms, *_norms(filled)])
-        weights, grads, weights_now, grads_now = (
-            norms[start : start + len(filled)] for start in range(0, len(norms), len(filled))
-        )
-        kept = [now != 0 for before, now in zip(grads, grads_now, strict=True) if before != 0]
-        if weights == weights_now and kept and all(kept):
+        if self._trail.is_uncleared():
             return True
         self._false_alarms += 1
         return False
 
 
-def _version(tensors: list[Tensor]) -> int:
-    return sum(private(tensor, "_version") for tensor in tensors)
-
-
 def _grads_version(parameters: Sequence[Tensor]) -> int:
-    grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    return len(grads) + _version(grads)
-
-
-def _norms(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Return the norms of the parameters, and then those of their gradients."""
-    tensors = [*parameters, *(p.grad for p in parameters if p.grad is not None)]
-    return [(t.coalesce().values() if t.is_sparse else t).detach().norm() for t in tensors]
+    return sum(1 + p.grad._version for p in parameters if p.grad is not None)

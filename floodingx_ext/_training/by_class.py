@@ -150,7 +150,7 @@ class _Passes:
     def _without_trace(self) -> Iterator[None]:
         """Leave the random state and the buffers as the pass over the whole batch left them."""
         model = self.model
-        buffers = running_statistics_kept(None) if model is None else buffers_kept(model.buffers())
+        buffers = running_statistics_kept(None) if model is None else buffers_kept(model)
         with random_state_kept(self.parameters.values()), buffers, with_eager_gradients():
             yield
 

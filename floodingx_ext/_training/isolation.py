@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from floodingx_ext._utils import ddp_without_collectives, replaced, require
+from floodingx_ext._utils import ddp_without_collectives, private, replaced, require
 
 _ROWS_WORTH_SPARSE = 2048
 
@@ -65,14 +65,26 @@ def with_eager_gradients() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def buffers_kept(buffers: Iterable[Tensor]) -> Iterator[None]:
-    # An expanded buffer cannot be written to, and so cannot change.
-    saved = [(buffer, buffer.clone()) for buffer in buffers if 0 not in buffer.stride()]
+def buffers_kept(model: torch.nn.Module) -> Iterator[None]:
+    """Put back the buffers and other attributes that a forward pass changes or assigns anew."""
+    tables = [table for m in model.modules() for table in (vars(m), private(m, "_buffers"))]
+    copies = [dict(table) for table in tables]
+    tensors = {id(value): value for table in tables for value in table.values()}
+    saved = [(tensor, tensor.clone()) for tensor in tensors.values() if _can_change(tensor)]
     try:
         yield
     finally:
-        for buffer, values in saved:
-            buffer.data.copy_(values)  # not a new version, which would void a graph of the caller's
+        for table, entries in zip(tables, copies, strict=True):
+            table.update(entries)
+        for tensor, values in saved:
+            tensor.data.copy_(values)  # not a new version, which would void a graph of the caller's
+
+
+def _can_change(value: object) -> bool:
+    """Return whether a pass could write to this in place, which it cannot if it is expanded."""
+    if not isinstance(value, Tensor) or value.requires_grad or value.is_inference():
+        return False
+    return value.layout == torch.strided and not value.is_nested and 0 not in value.stride()
 
 
 @contextlib.contextmanager
@@ -89,7 +101,7 @@ def running_statistics_kept(model: torch.nn.Module | None) -> Iterator[set[torch
                 return
             if module.training and getattr(module, "track_running_stats", False):
                 norms.add(module)
-                stack.enter_context(buffers_kept(module.buffers()))
+                stack.enter_context(buffers_kept(module))
 
         if model is None:
             stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(keep))

@@ -11,7 +11,7 @@ from floodingx_ext import AccordanceMonitor
 from floodingx_ext._monitor import outer_products
 from tests import standin
 from tests.models import make_bert
-from tests.monitor.helpers import masked_gradients, mean_cosine
+from tests.monitor.helpers import Net, masked_gradients, mean_cosine
 
 LABELS = torch.tensor([2, 0, 1, 0, 2, 2])
 
@@ -73,3 +73,51 @@ def test_a_step_gives_the_definition_and_never_waits(device, monkeypatch, kind, 
     grads = [[p.grad.cpu() for p in own.parameters()] for own in (on_device, model)]
     rounding = {} if standin.DEVICE else {"rtol": 1e-4, "atol": 1e-4}  # a GPU adds in other orders
     torch.testing.assert_close(*grads, **rounding)
+
+
+def test_a_failed_check_waits_for_metrics_and_is_never_reported(device):
+    model, x = cnn(is_coupled=False).to(device), torch.randn(6, 1, 3, 3).to(device)
+    monitor, targets = AccordanceMonitor(model, keep_gradients=True), LABELS.to(device)
+
+    def step():
+        model.zero_grad()
+        with monitor(LABELS):
+            nn.functional.cross_entropy(model(x), targets).backward()
+
+    step()
+    with model[0].weight.register_hook(lambda grad: grad / grad.norm()):
+        step()
+        assert waits_in(step, device) == 0
+        assert all(part.isnan().all() for part in monitor.grads[0].values())
+    with pytest.raises(ValueError, match=r"parts of '0\.weight' do not add up"):
+        monitor.metrics()
+    assert [*monitor.metrics().values()][1:] == [1, 2]
+
+
+def test_picked_lines_are_doubted_without_a_wait(device):
+    model = Net(lambda m, x, rows: m.head(x.flatten(0, 1)[rows]), head=nn.Linear(3, 3))
+    monitor = AccordanceMonitor(model := model.float().to(device))
+    x, rows = torch.randn(6, 2, 3).to(device), torch.arange(6).to(device)
+
+    def step():
+        with monitor(LABELS):
+            model(x, rows).square().sum().backward()
+
+    step()
+    model.zero_grad()
+    assert waits_in(step, device) == 0
+    with pytest.raises(ValueError, match="with all tokens of each row"):
+        monitor.metrics()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_gives_the_definition(device, dtype):
+    model, x = cnn(is_coupled=False), torch.randn(6, 1, 3, 3)
+    on_device = copy.deepcopy(model).to(device, dtype)
+    monitor = AccordanceMonitor(on_device)
+    with monitor(LABELS):
+        nn.functional.cross_entropy(on_device(x.to(device, dtype)), LABELS.to(device)).backward()
+    logits = model(x)
+    loss = nn.functional.cross_entropy(logits, LABELS)
+    expected = mean_cosine(masked_gradients(model, [logits], loss, LABELS))
+    assert monitor.metrics()["accordance"] == pytest.approx(expected, abs=0.02)

@@ -2,23 +2,24 @@
 
 import copy
 import itertools
+import json
+import re
 
+import pytest
 import torch
 import torch.nn.functional as F
 
 from floodingx_ext import AccordanceMonitor
+from floodingx_ext._training import watched_parameters
 from tests import reference
 from tests.models import assert_same_grads
 
 
-def trainable(model):
-    return {name: p for name, p in model.named_parameters() if p.requires_grad}
-
-
-def masked_gradients(model, outputs, loss, labels):
+def masked_gradients(model, outputs, loss, labels, patterns=None):
     """One list for each sorted class. No output may be computed from another."""
     outer = torch.autograd.grad(loss, outputs, retain_graph=True)
-    parameters, labels = list(trainable(model).values()), torch.as_tensor(labels).cpu()
+    parameters = list(watched_parameters(model, patterns).values())
+    labels = torch.as_tensor(labels).cpu()
     found = []
     for label in sorted(set(labels.tolist()) - {-100}):
         seeds = [whole.clone() for whole in outer]
@@ -44,20 +45,20 @@ def classify(*inputs, labels):
     return run
 
 
-def check(model, run, labels, *, slow=(), tolerance=1e-10):
+def check(model, run, labels, *, slow=(), tolerance=1e-10, reference_run=None, **options):
     """``run(model)`` returns the outputs and the loss. ``slow`` holds prefixes, or is None."""
+    patterns = options.get("parameters")
     plain, masked = copy.deepcopy(model), copy.deepcopy(model)
     torch.manual_seed(1)
     run(plain)[1].backward()
     next_number = torch.rand(())
     torch.manual_seed(1)
-    expected = masked_gradients(masked, *run(masked), labels)
-    names = list(trainable(model))
+    expected = masked_gradients(masked, *(reference_run or run)(masked), labels, patterns)
+    names = list(watched_parameters(model, patterns))
     for keeps in (False, True):
         watched = copy.deepcopy(model)
-        monitor = AccordanceMonitor(
-            watched, keep_gradients=keeps, class_pairs=True, groups={name: name for name in names}
-        )
+        options |= {"class_pairs": True, "groups": {name: name for name in names}}
+        monitor = AccordanceMonitor(watched, keep_gradients=keeps, **options)
         torch.manual_seed(1)
         with monitor(labels):
             run(watched)[1].backward()
@@ -102,3 +103,18 @@ class Net(torch.nn.Module):
 
     def forward(self, *inputs):
         return self._forward(self, *inputs)
+
+
+def advised(error, keyword, number=0):
+    """Return a value that an error's message shows for one of the monitor's keywords."""
+    return {keyword: json.loads(re.findall(rf"{keyword}=([\[{{].*?[\]}}])", str(error))[number])}
+
+
+def refusal(model, run, labels, match, **options):
+    """Return the error of a step that is refused before its backward pass has changed anything."""
+    model = copy.deepcopy(model)
+    with pytest.raises(ValueError, match=match) as caught:  # noqa: SIM117
+        with AccordanceMonitor(model, **options)(labels):
+            run(model)[1].backward()
+    assert all(parameter.grad is None for parameter in model.parameters())
+    return caught.value

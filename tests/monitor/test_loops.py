@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from floodingx_ext import AccordanceMonitor, AccordanceTracker, Flooding, accordance, combine
+from floodingx_ext import AccordanceMonitor, AccordanceTracker, Flooding, accordance, combine, flood
 from floodingx_ext._monitor import outer_products, step
 from tests import reference
 from tests.models import assert_same_grads, loss_of, make_batch, make_model
@@ -163,6 +163,50 @@ def test_ordinary_steps_are_never_joined(clear, is_inside, update):
     assert (metrics["accordance"], metrics["measured_steps"]) == (near(statistics.mean(values)), 4)
 
 
+@pytest.mark.parametrize("trained", [slice(0, 1), slice(3, 4)])
+@pytest.mark.parametrize("update", ["fused", "by hand"])
+@pytest.mark.parametrize("clear", CLEARINGS)
+def test_parameters_that_the_optimizer_lacks_do_not_join_steps(trained, update, clear):
+    model = make_model()
+    optimizer = torch.optim.SGD(model[trained].parameters(), 0.1, fused=True)
+    monitor, values = AccordanceMonitor(model), []
+    for batch in [make_batch(LABELS) for _ in range(5)]:
+        values.append(expected(model, batch))
+        clear(model[trained])
+        with monitor(batch[1]):
+            loss_of(model)(batch).backward()
+        if update == "fused":
+            optimizer.step()
+        for parameter in model[trained].parameters() if update == "by hand" else ():
+            parameter.data -= 0.1 * parameter.grad
+    metrics = monitor.metrics()
+    assert (metrics["accordance"], metrics["measured_steps"]) == (near(statistics.mean(values)), 5)
+
+
+FLOODS = {
+    "Flooding": lambda model, loss, level: Flooding(model, level)(loss),
+    "flood, scaled": lambda _, loss, level: 64 * flood(loss, level) / 3,
+    "a level in a tensor": lambda _, loss, level: flood(loss, torch.tensor(level)),
+    "by hand": lambda _, loss, level: (loss - level).abs() + level,
+    "with a penalty": lambda model, loss, level: flood(loss, level) + model[0].weight.norm(),
+}
+
+
+@pytest.mark.parametrize("name", FLOODS)
+@pytest.mark.parametrize("is_coupled", [False, True])
+def test_kept_gradients_are_those_of_the_raw_loss(name, is_coupled):
+    model = make_model().append(nn.BatchNorm1d(3).train(is_coupled))
+    batches = [make_batch(LABELS) for _ in range(3)]
+    monitor, tracker = AccordanceMonitor(model, keep_gradients=True), AccordanceTracker()
+    for batch, level in zip(batches, [9.0, 0.01, 9.0], strict=True):
+        model.zero_grad()
+        with monitor(batch[1]):
+            FLOODS[name](model, loss_of(model)(batch), level).backward()
+        tracker.update(monitor.grads, monitor.labels)
+    flat = reference.flatten([g for batch in batches for g in class_gradients_of(model, batch)])
+    assert tracker.compute() == near(reference.accordance(flat, [0, 1, 2] * 3, "aaabbbccc"))
+
+
 def test_two_backward_passes_in_one_block_add_up():
     model, (x, y) = make_model(), make_batch(LABELS)
     monitor = AccordanceMonitor(model)
@@ -196,18 +240,6 @@ def test_any_loss_on_several_outputs_and_calls_with_a_penalty():
         return outputs, F.cross_entropy(outputs[0], y, weights) + contrastive + penalty
 
     check(two_heads(), run, y)
-
-
-def test_a_term_on_a_hidden_layer_belongs_to_no_class():
-    x, y = make_batch(LABELS)
-
-    def run(model):
-        hidden = []
-        with model[1].register_forward_hook(lambda *call: hidden.append(call[2])):
-            logits = model(x.double())
-        return [logits], F.cross_entropy(logits, y) + hidden[0].square().mean()
-
-    assert "without passing" in check(make_model().double(), run, y, slow=["0"]).explain()
 
 
 def test_an_output_that_feeds_another_counts_only_what_the_loss_gives_it():
@@ -264,7 +296,8 @@ def test_adversarial_steps_and_gradient_penalties_take_torchs_own_derivatives():
             loss_of(module)((inputs, y)).backward(inputs=[inputs])
             loss = loss_of(module)((inputs + 0.1 * inputs.grad.sign(), y))
             (slope,) = torch.autograd.grad(loss, inputs, create_graph=True)
-            (loss + 10 * slope.square().sum()).backward()
+            loss.backward(retain_graph=True)
+        (10 * slope.square().sum()).backward()
     assert_same_grads(model, plain, rtol=0, atol=1e-12)
     assert monitor.metrics()["measured_steps"] == 1
 
@@ -306,6 +339,41 @@ def test_a_float16_part_that_overflows_does_not_spoil_the_step():
     with monitor(y), torch.autocast("cpu", torch.float16):
         model(torch.ones(4, 1)).backward(torch.tensor([[4e4], [4e4], [-4e4], [-3e4]]).half())
     assert model.weight.grad.item() == near(1e4, 16)
+
+
+@pytest.mark.parametrize("kind", ["linear", "convolution", "masked"])
+def test_opposed_float16_parts_are_measured_wherever_the_step_trains(kind):
+    model = {
+        "linear": nn.Linear(1, 1),
+        "convolution": nn.Sequential(nn.Unflatten(1, (1, 1)), nn.Conv1d(1, 1, 1), nn.Flatten()),
+        "masked": Net(lambda m, x: x @ m.w, w=torch.ones(1, 1)).float(),
+    }[kind]
+    monitor = AccordanceMonitor(model)
+    with monitor([0, 1, 0, 1]):
+        with torch.autocast("cpu", torch.float16):
+            result = model(torch.ones(4, 1))
+        result.backward(torch.tensor([[4e4], [-4e4], [4e4], [-3e4]]).half())
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+    assert monitor.metrics() == {"accordance": near(-1), "measured_steps": 1, "skipped_steps": 0}
+
+
+@pytest.mark.parametrize("kind", ["linear", "convolution", "narrow scale"])
+def test_opposed_bfloat16_parts_leave_the_gradient_as_exact_as_unwatched(kind):
+    model = {
+        "linear": nn.Linear(4, 64),
+        "convolution": nn.Sequential(nn.Unflatten(1, (4, 1)), nn.Conv1d(4, 64, 1), nn.Flatten()),
+        "narrow scale": Net(lambda m, x: x[:, :1] * m.w, w=torch.ones(64)).bfloat16(),
+    }[kind]
+    x, y = 1 + 0.02 * torch.randn(256, 4), torch.arange(256) % 2
+    seed = ((1 - 2 * y[:, None]) + 0.02 * torch.randn(256, 64)).bfloat16()
+    plain, exact = copy.deepcopy(model), copy.deepcopy(model).double()
+    exact((x if kind == "narrow scale" else x.bfloat16()).double()).backward(seed.double())
+    for module, block in (plain, contextlib.nullcontext()), (model, AccordanceMonitor(model)(y)):
+        with block, torch.autocast("cpu", torch.bfloat16):
+            result = module(x)
+            result.backward(seed.to(result.dtype))
+    for own, unwatched, right in zip(*(m.parameters() for m in (model, plain, exact)), strict=True):
+        assert (own.grad - right.grad).norm() <= 1.05 * (unwatched.grad - right.grad).norm()
 
 
 @pytest.mark.parametrize("cost", [-1e9, 1e9])
@@ -395,7 +463,7 @@ REFUSED = {
         "use_reentrant=False",
     ),
     "hidden": (
-        lambda m, x: Hidden.apply(m.last(x), m.first),
+        lambda m, x: m.last(Hidden.apply(x.requires_grad_(), m.first)),
         by_call,
         "'first.weight' got a gradient",
     ),
@@ -452,6 +520,10 @@ def test_bad_arguments(monkeypatch):
         pass
     with pytest.raises(RuntimeError, match="nest"), monitor(LABELS), monitor(LABELS):
         pass
+    with pytest.raises(TypeError, match="trust must be a dict"):
+        AccordanceMonitor(model, trust=["Reversal"])
+    with pytest.raises(ValueError, match=r"trust\['Reversal'\] must be"):
+        AccordanceMonitor(model, trust={"Reversal": True})
     monkeypatch.setattr(step, "_BYTES_WORTH_A_CHECK", 0)
     monkeypatch.setattr(step, "available_bytes", lambda _: 1000)
     with pytest.raises(MemoryError, match="each of 3 classes"):

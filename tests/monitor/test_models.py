@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.monitor.helpers import Net, check, classify
 
@@ -73,6 +74,40 @@ def test_lora_whose_adapters_start_at_zero():
     )
 
 
+class Kernel(torch.autograd.Function):
+    """Stands for a kernel of the Hub: it runs a layer's own forward pass, and can do so once."""
+
+    @staticmethod
+    def forward(ctx, forward, *tensors):
+        with torch.enable_grad():
+            ctx.leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+            ctx.results = forward(*ctx.leaves)
+        return ctx.results.detach()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, *torch.autograd.grad(ctx.results, ctx.leaves, grad)
+
+
+def test_layers_that_transformers_has_swapped_for_kernels_take_the_fast_way():
+    def normalise(x, weight):
+        return weight * nn.functional.rms_norm(x, [16], eps=1e-6)
+
+    def run(model):
+        for module in model.modules():
+            name = getattr(module, "kernel_layer_name", None)
+            if name == "RMSNorm":
+                module.forward = lambda x, own=module: Kernel.apply(normalise, x, own.weight)
+            elif name == "SiLU":
+                module.forward = lambda x: Kernel.apply(nn.functional.silu, x)
+        return plain(model)
+
+    model, plain = text_model("Llama"), with_own_loss(**texts())
+    if not hasattr(model.model.norm, "kernel_layer_name"):
+        pytest.skip("the package kernels is not installed")
+    check(model, run, LABELS, reference_run=plain, tolerance=1e-6)
+
+
 def test_vit():
     model = classifier("ViT", **SIZES, intermediate_size=24, image_size=8, patch_size=4)
     check(model, with_own_loss(pixel_values=torch.randn(6, 3, 8, 8).double()), LABELS)
@@ -99,6 +134,36 @@ def test_lstm(dtype, is_packed):
     model = Net(forward, words=nn.Embedding(50, 5), lstm=lstm, last=nn.Linear(7, 3)).to(dtype)
     run = classify(texts()["input_ids"], labels=LABELS)
     check(model, run, LABELS, slow=None, tolerance=1e-10 if dtype == torch.float64 else 1e-5)
+
+
+def test_a_fused_lstm_whose_state_is_transposed():
+    def forward(self, ids):
+        return self.last(self.lstm(self.words(ids))[1][0][-1].T)
+
+    model = Net(forward, words=nn.Embedding(50, 5), lstm=nn.LSTM(5, 6), last=nn.Linear(6, 3))
+    run = classify(texts()["input_ids"], labels=LABELS)
+    check(model.float(), run, LABELS, slow=["words", "lstm"], tolerance=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("place", ["inside", "outside", "under no_grad", "in a checkpoint"])
+def test_a_frozen_encoder_keeps_its_fused_path_which_zeroes_the_padding(place):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 12, batch_first=True), 2)
+    encoder.double().eval().requires_grad_(place == "under no_grad")
+    x, padding = torch.randn(6, 6, 8).double(), texts()["input_ids"] == 1
+
+    def forward(self, x):
+        with torch.set_grad_enabled(place != "under no_grad"):
+            hidden = getattr(self, "encoder", encoder)(x, src_key_padding_mask=padding)
+        assert not hidden[padding].any()
+        return self.last(hidden.mean(1)).tanh()
+
+    def checkpointed(self, x):
+        return checkpoint(forward, self, x, use_reentrant=False)
+
+    parts = {} if place == "outside" else {"encoder": encoder}
+    model = Net(checkpointed if "checkpoint" in place else forward, **parts, last=nn.Linear(8, 3))
+    check(model, classify(x, labels=LABELS), LABELS)
 
 
 @pytest.mark.parametrize("batch_first", [True, False])

@@ -1,33 +1,19 @@
 """Every way to use a parameter or to mix rows, against separate masked passes in float64."""
 
+import collections
+
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from floodingx_ext._monitor import collector, outer_products, rows
+from tests.monitor.generated import try_seed
 from tests.monitor.helpers import Net, check, classify
 
 N = 6  # rows, tokens and features alike, so that no shape gives an axis away
 LABELS = torch.tensor([2, 0, 1, 0, 2, 2])
-
-
-class Opaque(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.flip(0))
-    backward = staticmethod(lambda ctx, grad: grad.flip(0))
-
-
-class AddBackward0(Opaque):
-    """Has the name of an operation of torch."""
-
-
-def hooked(x):
-    x = x * 1
-    x.register_hook(lambda grad: grad - grad.mean(0))
-    return x
 
 
 def reordered(x, keep_range):
@@ -78,6 +64,8 @@ MIXED = {
         0
     ].transpose(0, 1),
     "similarity": lambda x: (x.flatten(1) @ x.flatten(1).T @ x.flatten(1)).view_as(x) / 30,
+    "one value a row": lambda x: x * (x.mean() - x.mean((1, 2)))[:, None, None],
+    "less one value a row": lambda x: x * ((s := x.mean((1, 2))).mean() - s)[:, None, None],
     "first row": lambda x: x * x[0],
     "shifted": lambda x: F.pad(x, (0, 0, 0, 0, 1, -1)),
     "halves swapped": lambda x: torch.cat(x.chunk(2)[::-1]),
@@ -88,9 +76,6 @@ MIXED = {
     "norm of all": lambda x: F.layer_norm(x, x.shape),
     "rows as channels": lambda x: F.conv1d(x.transpose(0, 1), x.new_ones(N, N, 1)).transpose(0, 1),
     "changed range": lambda x: reordered(x, keep_range=False),
-    "function": Opaque.apply,
-    "function with a known name": AddBackward0.apply,
-    "hook": hooked,
 }
 
 
@@ -126,6 +111,7 @@ def method(request, monkeypatch):
     monkeypatch.setattr(outer_products, "_ITEMS_PER_BAND_ON_CPU", 10)
     if request.param == "small blocks":
         monkeypatch.setattr(collector, "_BLOCK_BYTES_ON_CPU", 1)
+        monkeypatch.setattr(collector, "_MOST_BYTES", 600)
         monkeypatch.setattr(rows, "_MOST_CLASSES_BY_PRODUCT", 1)
 
 
@@ -161,6 +147,7 @@ LAYERS = {
     "conv1d": lambda: nn.Conv1d(N, 4, 3, padding="same", padding_mode="reflect"),
     "conv2d": lambda: images(nn.Conv2d(N, 4, 2, stride=(1, 2), padding=1, dilation=(2, 1))),
     "grouped": lambda: images(nn.Conv2d(N, 4, 2, groups=2, bias=False)),
+    "grouped deconvolution": lambda: images(nn.ConvTranspose2d(N, 4 * N, 2, groups=3)),
     "channels last": lambda: images(nn.Conv2d(N, 4, 2)).to(memory_format=torch.channels_last),
     "conv3d": lambda: nn.Sequential(nn.Unflatten(2, (1, 2, 3)), nn.Conv3d(N, 2, (1, 2, 2))),
     "deconvolution": lambda: images(nn.ConvTranspose2d(N, 3, 2, stride=2, output_padding=1)),
@@ -204,21 +191,11 @@ def tied_to_a_product():
     return Net(lambda m, x: m.f(x) @ m.f.weight, f=nn.Linear(N, N, bias=False))
 
 
-def with_gradient_mask():
-    def forward(self, x):
-        if not self.f.weight._backward_hooks:
-            self.f.weight.register_hook(torch.triu)
-        return self.f(x)
-
-    return Net(forward, f=nn.Linear(N, N, bias=False))
-
-
 OTHER_USES = {
     "product": (lambda: Net(lambda m, x: x @ m.w, w=torch.randn(N, 2)), ["layer"]),
     "scalar": (lambda: Net(lambda m, x: x * m.w, w=torch.tensor(2.0)), ["layer"]),
     "one for each row": (lambda: Net(lambda m, x: x + m.w, w=torch.randn(N, 1, 1)), ["layer"]),
     "tied to a product": (tied_to_a_product, ["layer"]),
-    "hook": (with_gradient_mask, ["layer"]),
     "weight norm": (
         lambda: nn.utils.parametrizations.weight_norm(nn.Linear(N, 3)),
         ["layer.parametrizations"],
@@ -270,6 +247,16 @@ EMBEDDINGS = {
     "max norm": (lambda m, ids: m.words(ids), lambda: {"words": table(max_norm=1.0)}, []),
     "time first": (lambda m, ids: m.words(ids.T).transpose(0, 1), lambda: {"words": table()}, []),
     "positions": (positions, lambda: {"words": table(), "places": table(N)}, []),
+    "broadcast over its row's tokens, and used as it is": (
+        lambda m, ids: (own := m.users(ids[:, :1])) * m.words(ids) + own.sin(),
+        lambda: {"words": table(), "users": table()},
+        [],
+    ),
+    "broadcast over the rows, and used as it is": (
+        lambda m, ids: m.words(ids) + (own := m.places(torch.arange(N))) + own.sin(),
+        lambda: {"words": table(), "places": table(N)},
+        ["places"],
+    ),
     "tied head": (
         lambda m, ids: F.linear(m.words(ids), m.words.weight)[..., :20],
         lambda: {"words": table()},
@@ -302,38 +289,8 @@ def test_embeddings(name, method):
     check(model, classify(torch.randint(9, (N, N)), labels=LABELS), LABELS, slow=slow)
 
 
-def as_module(operation):
-    return lambda: Net(lambda _, x: operation(x * 1))
-
-
-def permuted(order):
-    return as_module(lambda x: x.permute(order))
-
-
-STAGES = [
-    *map(as_module, [*APART.values(), *MIXED.values()]),
-    *[permuted(order) for order in [(1, 0, 2), (0, 2, 1), (2, 0, 1), (1, 2, 0)] * 3],
-    *[lambda: nn.Linear(N, N), lambda: nn.LayerNorm(N), lambda: nn.Conv1d(N, N, 1)] * 6,
-    *[LAYERS[name] for name in ("twice", "scale and shift", "attention", "instance norm")] * 2,
-    as_module(lambda x: x.reshape(2, 3, N * N).transpose(0, 1).reshape(N, N, N)),
-    as_module(lambda x: x.reshape(4, 9, N).flip(1).reshape(N, N, N)),
-]
-
-
-@settings(max_examples=settings().max_examples * 2)
-@given(
-    st.lists(st.tuples(st.sampled_from(STAGES), st.booleans()), min_size=1, max_size=6),
-    st.permutations([0, 1, 1, 2, 2, 2, -100, 0]),
-)
-def test_generated_models(stages, labels):
-    def forward(self, x):
-        x = self.first(x)
-        for stage, (_, is_residual) in zip(self.stages, stages, strict=True):
-            x = (x + stage(x) if is_residual else stage(x)).tanh()
-        return self.last(x.flatten(1))
-
-    torch.manual_seed(0)
-    parts = nn.ModuleList(make() for make, _ in stages)
-    model = Net(forward, first=nn.Linear(N, N), stages=parts, last=nn.Linear(N * N, 3))
-    labels = torch.tensor(labels[:N])
-    check(model, classify(torch.randn(N, N, N).double(), labels=labels), labels, slow=None)
+@pytest.mark.parametrize("first", range(0, 600, 100))
+def test_generated_models(first):
+    outcomes = collections.Counter(map(try_seed, range(first, first + 100)))
+    assert outcomes["measured the fast way"] > 5
+    assert outcomes["measured by masked passes"] > 30

@@ -29,7 +29,9 @@ from tests import reference
 from tests.accordance.test_tracker import expected, make_batches, tracked
 from tests.losses import CLASS_WEIGHTS, weighted
 from tests.models import assert_same_grads, loss_of, make_batch, make_model, rows_loss
-from tests.monitor.helpers import masked_gradients, mean_cosine
+from tests.monitor.foreign import sync_batch_norm
+from tests.monitor.helpers import Net, advised, masked_gradients, mean_cosine
+from tests.monitor.test_loops import expected as monitored
 from tests.reference import assert_near, flatten, run_python
 from tests.training.test_class_gradients import Awkward
 
@@ -68,6 +70,72 @@ def check_the_monitor_reads_each_rank_and_leaves_ddp_alone(rank):
                 assert monitor.metrics()["accordance"] == pytest.approx(expected, abs=1e-5)
             else:
                 assert monitor.metrics() == {"measured_steps": 0, "skipped_steps": 1}
+
+
+def check_the_monitor_ignores_an_output_that_ddp_finds_unused(_):
+    def forward(self, x):
+        return self.body(x), self.unused(x)[None]
+
+    model = Net(forward, body=make_model(), unused=torch.nn.Linear(6, 8)).float()
+    ddp, (x, y) = DistributedDataParallel(model, find_unused_parameters=True), make_batch([0, 1, 2])
+    monitor, local = AccordanceMonitor(ddp), copy.deepcopy(model.body)
+    with monitor(y):
+        torch.nn.functional.cross_entropy(ddp(x)[0], y).backward()
+    assert monitor.metrics()["accordance"] == pytest.approx(monitored(local, (x, y)), abs=1e-5)
+
+
+class Averaging(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+
+    @staticmethod
+    def backward(ctx, grad):
+        dist.all_reduce(size := grad.new_ones(()))
+        return grad / size
+
+
+def check_the_monitor_never_repeats_what_communicates(rank):
+    def forward(self, x):
+        return self.last(self.between(self.first(x)))
+
+    batch = make_batch([[0, 1, 2, 1], [1, 0, 1, 1]][rank])
+    for name, between in ("SyncBatchNorm", sync_batch_norm), ("Averaging", Averaging.apply):
+        parts = {"first": torch.nn.Linear(6, 4), "last": torch.nn.Linear(4, 3)}
+        model = Net(forward, **parts, between=between).float()
+        ddp, plain = (DistributedDataParallel(m) for m in (model, copy.deepcopy(model)))
+        loss_of(plain)(batch).backward()
+        with pytest.raises(ValueError, match="communicate") as caught:  # noqa: SIM117, PT012
+            with AccordanceMonitor(ddp, trust={name: "repeatable"})(batch[1]):
+                loss = loss_of(ddp)(batch)
+                loss.backward()
+        if name == "SyncBatchNorm":  # that is known, and so refused before the pass
+            loss.backward()
+        assert_same_grads(ddp, plain)
+        ddp.zero_grad()
+        monitor = AccordanceMonitor(ddp, **advised(caught.value, "parameters"))
+        with monitor(batch[1]):
+            loss_of(ddp)(batch).backward()
+        assert_same_grads(ddp, plain)
+        hidden = between(model.first(batch[0])).detach()
+        wanted = monitored(copy.deepcopy(model.last), (hidden, batch[1]))
+        assert monitor.metrics()["accordance"] == pytest.approx(wanted, abs=1e-5)
+
+
+def check_the_lightning_callback_measures_each_rank_under_ddp(rank):
+    lightning = pytest.importorskip("lightning")
+    from floodingx_ext.lightning import AccordanceCallback
+    from tests.training.test_frameworks import Module
+
+    batches = [make_batch([0, 1, 2, 1]), make_batch([1, 0, 1, 1])]
+    loader, states = torch.utils.data.DataLoader([batches[rank]], None), []
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    options |= {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False, "max_steps": 1}
+    for callback in (lightning.Callback(), AccordanceCallback()):
+        trainer = lightning.Trainer(accelerator="cpu", callbacks=[callback], **options)
+        trainer.fit(module := Module(), loader)
+        states.append(module.state_dict())
+    torch.testing.assert_close(*states)
+    wanted = monitored(make_model(), batches[rank])
+    assert trainer.callback_metrics["accordance"].item() == pytest.approx(wanted, abs=1e-5)
 
 
 def check_add_to_steps_as_ddp_does(rank):
@@ -330,6 +398,8 @@ def outcomes(tmp_path_factory):
 def test_on_two_processes(outcomes, check):
     for rank in range(2):
         outcome = (outcomes / f"{check}-{rank}").read_text()
+        if outcome == "skipped":
+            pytest.skip("a package is not installed")
         assert outcome == "passed", outcome
 
 
@@ -340,6 +410,8 @@ def main(folder):
         try:
             globals()[name](dist.get_rank())
             outcome = "passed"
+        except pytest.skip.Exception:
+            outcome = "skipped"
         except (Exception, pytest.fail.Exception):
             outcome = traceback.format_exc()
         Path(folder, f"{name}-{dist.get_rank()}").write_text(outcome)

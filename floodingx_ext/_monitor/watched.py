@@ -1,0 +1,41 @@
+"""The model under watch, and the words in which errors name its parameters."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+_NAMES_SHOWN, _PREFIXES_SHOWN = 3, 8
+
+
+class Watched:
+    def __init__(
+        self, model: torch.nn.Module, parameters: Mapping[str, Tensor], trust: Mapping[str, str]
+    ):
+        self.model, self.parameters, self.trust = model, parameters, trust
+        self.names = {id(parameter): name for name, parameter in parameters.items()}
+
+    def among(self, ids: Collection[int]) -> list[str]:
+        return [name for key, name in self.names.items() if key in ids]
+
+    def listed(self, names: Collection[str]) -> str:
+        ordered = [repr(name) for name in self.parameters if name in names]
+        more = len(ordered) - _NAMES_SHOWN
+        return ", ".join(ordered[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+    def advice_to_leave_out(self, names: Collection[str]) -> str:
+        """Return a sentence that shows how to watch the other parameters, if there are any."""
+        kept = {name: None for name in self.parameters if name not in names}
+        others = (name for name, _ in self.model.named_parameters() if name not in kept)
+        too_wide = {prefix for name in others for prefix in _prefixes(name)}
+        shortest = (next(p for p in _prefixes(name) if p not in too_wide) for name in kept)
+        if not (prefixes := list(dict.fromkeys(shortest))):
+            return ""
+        shown = json.dumps(prefixes[:_PREFIXES_SHOWN], ensure_ascii=False)
+        return f" You can also watch only other parameters, as with parameters={shown}."
+
+
+def _prefixes(name: str) -> Iterable[str]:
+    path = name.split(".")
+    return (".".join(path[:length]) for length in range(1, len(path) + 1))
