@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
+
+from floodingx_ext._monitor.watched import Watched
 
 _WITH_A_FUSED_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
@@ -24,12 +25,13 @@ class ModuleCalls:
 
     def __init__(
         self,
-        model: nn.Module,
+        watched: Watched,
         mode: TorchFunctionMode,
         report: Callable[[list[Tensor], list[Tensor], bool], None],
         after_each: Callable[[nn.Module, Any, Any], Any],
     ):
-        self._model, self._mode, self._report, self._after_each = model, mode, report, after_each
+        self._model, self._parts = watched.model, watched.contents.modules
+        self._mode, self._report, self._after_each = mode, report, after_each
         self._thread = threading.get_ident()
         self._handles = contextlib.ExitStack()
         self._hidden: nn.Module | None = None
@@ -47,17 +49,13 @@ class ModuleCalls:
             self._hidden = None
             self._mode.__enter__()
 
-    @functools.cached_property
-    def _parts(self) -> set[int]:
-        return set(map(id, self._model.modules()))
-
     def _enter(self, module: nn.Module, _: object) -> None:
         if isinstance(module, _WITH_A_FUSED_PATH) and self._hide_mode_from(module):
             return
         if self.is_inside or threading.get_ident() != self._thread:
             return
-        is_own = module is self._model or id(module) in self._parts
-        if is_own and not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+        takes_hooks = not isinstance(module, torch.jit.ScriptModule)
+        if id(module) in self._parts and takes_hooks:
             self._begin_outermost(module)
 
     def _leave(self, module: nn.Module, inputs: Any, result: Any) -> Any:

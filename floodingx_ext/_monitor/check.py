@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from floodingx_ext._monitor.products import Products, filled
+from floodingx_ext._monitor.products import Products
 
 # Of a squared norm. A GPU may multiply float32 as TF32.
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-3}
@@ -92,7 +92,7 @@ class Received:
             (self._whole if name in self._penalised else self._waiting)[name] = grad
 
     def _flush(self) -> None:
-        self._products.multiply(filled({name: [grad] for name, grad in self._waiting.items()}))
+        self._products.multiply(_alone(self._waiting))
         self._waiting, self._waiting_bytes = {}, 0
 
     def squares(self) -> list[Tensor]:
@@ -113,7 +113,7 @@ class Received:
             self._waiting[name] = grad - penalties[name] if name in penalties else grad
         self._flush()
         taken_off = Products(self._untitled)
-        taken_off.multiply(filled({name: [grad] for name, grad in penalties.items()}))
+        taken_off.multiply(_alone(penalties))
         names, checks = list(self._parameters), []
         sizes = [products.sizes() for products in (parts, self._products, taken_off)]
         for device, like in (sizes[0] | sizes[1]).items():
@@ -121,6 +121,10 @@ class Received:
             failures = _failures(*found, tolerance=_tolerance(dtypes, device))
             checks.append(Check(failures, lambda places: explain([names[i] for i in places])))
         return checks
+
+
+def _alone(grads: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
+    return {name: [torch.view_as_real(g) if g.is_complex() else g] for name, g in grads.items()}
 
 
 def _tolerance(dtypes: Collection[torch.dtype], device: torch.device) -> float:

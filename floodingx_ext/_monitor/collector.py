@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -42,6 +42,7 @@ class Collector:
         self._pending: dict[str, Tensor] = {}
         self._pending_bytes = 0
         self._scratch: dict[object, Tensor] = {}
+        self._views: dict[object, Any] = {}  # of the scratch memory; making them costs the host
         self._recent: dict[object, tuple[Tensor, Any]] = {}
         self.lock = threading.Lock()  # autograd has a thread for each device
 
@@ -90,11 +91,16 @@ class Collector:
 
     def scratch(self, title: str, like: Tensor, *shape: int, dtype: Any = None) -> Tensor:
         """Return memory that the next call with this title gets again, and finds in the cache."""
-        key, size = (title, like.device, dtype or like.dtype), math.prod(shape)
+        key = title, like.device, dtype or like.dtype
+        if (view := self._views.get((key, shape))) is not None:
+            return cast(Tensor, view)
+        size = math.prod(shape)
         if key not in self._scratch or self._scratch[key].numel() < size:
+            self._views.clear()
             self._scratch.pop(key, None)  # first, so that the two are never held together
             self._scratch[key] = like.new_empty(size, dtype=dtype)
-        return self._scratch[key][:size].view(shape)
+        self._views[key, shape] = made = self._scratch[key][:size].view(shape)
+        return made
 
     def add_block(self, name: str, parts: Tensor | list[Tensor]) -> None:
         """Take the parts of some values of a parameter that has no other use."""
@@ -112,10 +118,13 @@ class Collector:
 
     def sorted_runs(self, title: str, items: Tensor, stride: int) -> list[Tensor]:
         """Return a [classes, items, width] tensor for each run of classes of equal size."""
-        rows, (count, width) = self.rows, items.shape
-        sizes = [size * count // rows.distinct for size in rows.rows_in_runs]
-        pieces = self.sorted(title, items, stride).split_with_sizes(sizes)
-        return [own.view(n, -1, width) for own, n in zip(pieces, rows.runs, strict=True)]
+        ordered = self.sorted(title, items, stride)
+        if (runs := self._views.get(id(ordered))) is None:
+            rows, (count, width) = self.rows, items.shape
+            sizes = [size * count // rows.distinct for size in rows.rows_in_runs]
+            pieces = zip(ordered.split_with_sizes(sizes), rows.runs, strict=True)
+            runs = self._views[id(ordered)] = [own.view(n, -1, width) for own, n in pieces]
+        return cast(list[Tensor], runs)
 
     def reused(self, purpose: object, input: Tensor, make: Callable[[], _Made]) -> _Made:
         """Queries, keys and values have one input, and follow each other in the backward pass."""

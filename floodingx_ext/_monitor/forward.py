@@ -23,7 +23,7 @@ class Output(NamedTuple):
 class Forward:
     def __init__(self, watched: Watched, size: int):
         self.watched, self.size = watched, size
-        self.provenance = Provenance(watched)
+        self.provenance = Provenance(watched.contents)
         self.gathers = Gathers(size, self.provenance)
         self.outputs: dict[Place, Output] = {}
         self.rules: dict[Any, Rule] = {}  # for single nodes

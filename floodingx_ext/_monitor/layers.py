@@ -156,7 +156,7 @@ class Linear(Layer):
 
     def input_grad(self, delta: Tensor, input: Tensor) -> Tensor:
         weight: Tensor = _as(self.weight, delta.dtype)
-        return delta @ (weight.T if self._is_transposed else weight)
+        return torch.matmul(delta, weight.T if self._is_transposed else weight)
 
 
 class Convolution(Layer):

@@ -18,7 +18,7 @@ from floodingx_ext._monitor.products import Titles
 from floodingx_ext._monitor.readings import Readings
 from floodingx_ext._monitor.rows import Rows
 from floodingx_ext._monitor.step import Step
-from floodingx_ext._monitor.watched import Watched
+from floodingx_ext._monitor.watched import Contents, Watched
 from floodingx_ext._monitor.watcher import Watcher
 from floodingx_ext._training import Groups, Patterns, Trail, names_by_group, watched_parameters
 from floodingx_ext._utils import check_model, checked_count, wrappers_of
@@ -67,6 +67,7 @@ class AccordanceMonitor:
         self._patterns = parameters if is_listed else list(parameters or ())
         self._groups, self._with_pairs, self._keeps = groups, class_pairs, keep_gradients
         self._watched: dict[str, Tensor] = {}
+        self._contents = Contents(set(), {}, set())
         self._find_parameters()
         self._trail, self._readings = Trail(), Readings(class_pairs)
         self._steps = 0  # that have begun
@@ -142,7 +143,11 @@ class AccordanceMonitor:
 
     def _find_parameters(self) -> None:
         """A run may freeze or unfreeze parameters at any step."""
-        before, self._watched = self._watched, watched_parameters(self._model, self._patterns)
+        earlier, self._contents = self._contents, Contents.of(self._model)
+        if self._watched and earlier.parameters == self._contents.parameters:
+            return
+        before, self._watched = self._watched, {}
+        self._watched = watched_parameters(self._model, self._patterns)
         self._parameters = list(self._watched.values())
         if before.keys() != self._watched.keys():
             names, known = list(self._watched), [name for name, _ in self._model.named_parameters()]
@@ -198,7 +203,7 @@ class AccordanceMonitor:
             if measured is not None:
                 self._ways = _ways(measured.plan, list(self._watched))
 
-        watched = Watched(self._model, self._watched, self._trust)
+        watched = Watched(self._model, self._contents, self._watched, self._trust)
         return Watcher(watched, rows, tensors_in(labels), step_for, after_backward)
 
 

@@ -21,8 +21,9 @@ def owners() -> list[tuple[Any, list[str]]]:
         result = Identity.apply(sine)
     return [
         (torch.Tensor, ["_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks"]),
+        (torch.nn.Module(), ["_modules", "_parameters", "_buffers"]),
         (torch._C, ["DisableTorchFunction", "_DisableAutocast"]),
-        (torch._C, ["_are_functorch_transforms_active"]),
+        (torch._C, ["_are_functorch_transforms_active", "_is_any_autocast_enabled"]),
         (torch.autograd, ["_get_sequence_nr"]),
         (torch.autograd.forward_ad, ["_current_level"]),
         (torch.overrides, ["_get_current_function_mode_stack"]),

@@ -1,8 +1,10 @@
 """The dot products between the classes' parts, by group and by parameter, on their devices."""
 
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -21,8 +23,6 @@ class Products:
 
     def __init__(self, titles: Mapping[str, Titles]):
         self._titles = titles
-        self._numbers = {name: number for number, name in enumerate(titles)}
-        self._groups = {own: number for number, own in enumerate(dict.fromkeys(titles.values()))}
         # Matrices wait here, so that a few calls add up many of them.
         self._loose: dict[torch.device, tuple[list[str], list[Tensor]]] = {}
         self._loose_values = 0
@@ -31,22 +31,30 @@ class Products:
         self._present: dict[Titles, None] = {}
         self._scaled: list[tuple[Titles, Tensor]] = []
 
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        return dict(zip(self._titles, itertools.count()))
+
+    @functools.cached_property
+    def _groups(self) -> dict[Titles, int]:
+        return dict(zip(dict.fromkeys(self._titles.values()), itertools.count()))
+
     def multiply(self, parts: Mapping[str, Parts]) -> None:
         """Add the dot products of the classes' parts, which come in the order of the labels."""
-        together: dict[tuple[torch.device, bool], dict[str, Any]] = defaultdict(dict)
+        together: dict[tuple[torch.device, bool], list[str]] = defaultdict(list)
         for name, own in parts.items():
-            is_stacked = isinstance(own, Tensor)
-            together[(own if isinstance(own, Tensor) else own[0]).device, is_stacked][name] = own
-        for (device, is_stacked), members in together.items():
-            names, classes = list(members), len(next(iter(members.values())))
-            count = 1 if device.type == "mps" else max(_MOST_LOOSE_VALUES // classes**2, 1)
-            for first in range(0, len(names), count):
-                chosen = {name: members[name] for name in names[first : first + count]}
-                if device.type == "mps":
-                    self._add_scaled(*chosen.popitem())
-                else:
-                    grads: Any = chosen if is_stacked else list(zip(*chosen.values(), strict=True))
-                    self.add_dots(list(chosen), gram(grads, per_parameter=True))
+            first = own[0] if isinstance(own, (list, tuple)) else cast(Tensor, own)
+            together[first.device, first is own].append(name)
+        for (device, is_stacked), names in together.items():
+            if device.type == "mps":
+                for name in names:
+                    self._add_scaled(name, parts[name])
+                continue
+            count = max(_MOST_LOOSE_VALUES // len(parts[names[0]]) ** 2, 1)
+            for start in range(0, len(names), count):
+                chosen = {name: parts[name] for name in names[start : start + count]}
+                grads: Any = chosen if is_stacked else list(zip(*chosen.values(), strict=True))
+                self.add_dots(list(chosen), gram(grads, per_parameter=True))
 
     def add_dots(self, names: list[str], dots: Tensor) -> None:
         own_names, matrices = self._loose.setdefault(dots.device, ([], []))

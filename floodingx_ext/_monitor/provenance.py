@@ -4,7 +4,6 @@ Autograd's graph cannot tell: it does not show the operands that need no gradien
 """
 
 import enum
-import functools
 import re
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from floodingx_ext._monitor.watched import Watched
+from floodingx_ext._monitor.watched import Contents
 
 _MOST_ROOTS = 64
 _HOLD_NO_DATA = {torch.arange, torch.eye, torch.ones, torch.zeros, torch.full, torch.linspace}
@@ -50,16 +49,11 @@ _WEIGHTS = Origin(frozenset(), has_weights=True)
 class Provenance:
     """An origin of None means that the tensor depends on data."""
 
-    def __init__(self, watched: Watched):
-        self._watched = watched
-        self._buffers = {id(buffer): buffer for buffer in watched.model.buffers()}
+    def __init__(self, contents: Contents):
+        self._parameters, self._buffers = contents.parameters, contents.buffers
         self._known: dict[int, tuple[weakref.ref[Tensor], int, Origin | None]] = {}
         self._nodes: dict[Any, frozenset[object]] = {}  # those of the weights, with their roots
         self._batch: set[object] = set()
-
-    @functools.cached_property
-    def _parameters(self) -> set[int]:
-        return set(map(id, self._watched.model.parameters()))
 
     def note_batch(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -78,7 +72,7 @@ class Provenance:
         if not isinstance(tensor, torch.nn.Parameter):
             if tensor.requires_grad:
                 return None
-        elif id(tensor) in self._watched.names or id(tensor) in self._parameters:
+        elif id(tensor) in self._parameters:
             return _WEIGHTS
         origin = Origin.new(_Root.CONSTANT if id(tensor) in self._buffers else _Root.STRANGER)
         self._remember(tensor, origin)

@@ -66,12 +66,21 @@ class Taps:
     def __init__(self, names: Mapping[int, str]):
         self._names = names
 
+    def _is_plain(self, parameter: Any) -> bool:
+        """Beside an ordinary result, a parameter can only be odd by its class or its layout."""
+        is_parameter = type(parameter) is torch.nn.Parameter
+        if parameter is None or (is_parameter and parameter.layout == torch.strided):
+            return True
+        return _is_ordinary(parameter)
+
     def _can_tap(self, result: Any, input: Any, weight: Any, bias: Any = None) -> bool:
         return (
             (id(weight) in self._names or id(bias) in self._names)
             and _is_ordinary(result)
             and result.requires_grad
-            and all(tensor is None or _is_ordinary(tensor) for tensor in (input, weight, bias))
+            and (input is None or _is_ordinary(input))
+            and self._is_plain(weight)
+            and self._is_plain(bias)
         )
 
     def _tap(self, layer: Layer, result: Tensor, input: Any, weight: Any, bias: Any = None) -> Any:
@@ -86,7 +95,9 @@ class Taps:
 
     def _autocast(self, input: Any, weight: Any) -> Any:
         """Cast as autocast is about to, so that the tap saves no wider copy of the input."""
-        if id(weight) in self._names and _is_ordinary(input) and input.dtype == torch.float32:
+        if not (torch._C._is_any_autocast_enabled() and id(weight) in self._names):
+            return input
+        if _is_ordinary(input) and input.dtype == torch.float32:
             device = input.device.type
             if torch.is_autocast_enabled(device):
                 return input.to(torch.get_autocast_dtype(device))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,11 +10,36 @@ from torch import Tensor
 _NAMES_SHOWN, _PREFIXES_SHOWN = 3, 8
 
 
+class Contents(NamedTuple):
+    """The ids of what a model holds. One quick walk finds them, since each step needs them anew."""
+
+    modules: set[int]
+    parameters: dict[int, bool]  # whether each requires a gradient
+    buffers: set[int]
+
+    @classmethod
+    def of(cls, model: torch.nn.Module) -> "Contents":
+        found, pending = cls(set(), {}, set()), [model]
+        while pending:
+            if id(module := pending.pop()) in found.modules:
+                continue
+            found.modules.add(id(module))
+            pending += [child for child in module._modules.values() if child is not None]
+            for parameter in module._parameters.values():
+                found.parameters[id(parameter)] = parameter is not None and parameter.requires_grad
+            found.buffers.update(map(id, module._buffers.values()))
+        return found
+
+
 class Watched:
     def __init__(
-        self, model: torch.nn.Module, parameters: Mapping[str, Tensor], trust: Mapping[str, str]
+        self,
+        model: torch.nn.Module,
+        contents: Contents,
+        parameters: Mapping[str, Tensor],
+        trust: Mapping[str, str],
     ):
-        self.model, self.parameters, self.trust = model, parameters, trust
+        self.model, self.contents, self.parameters, self.trust = model, contents, parameters, trust
         self.names = {id(parameter): name for name, parameter in parameters.items()}
 
     def among(self, ids: Collection[int]) -> list[str]:

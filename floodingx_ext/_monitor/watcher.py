@@ -58,7 +58,7 @@ class Watcher(TorchFunctionMode):
         self._forward = Forward(watched, rows.size)
         self._forward.note_batch(batch)
         self._taps = Taps(watched.names)
-        self._calls = ModuleCalls(watched.model, self, self._note_call, self._after_module)
+        self._calls = ModuleCalls(watched, self, self._note_call, self._after_module)
         self._ranges: dict[int, tuple[Tensor, int]] = {}
         self._next_node = 0
         self._measurement: Measurement | None = None
