@@ -2,18 +2,9 @@
 
 from floodingx_ext._accordance import AccordanceTracker, accordance, combine, cosine_matrix, gram
 from floodingx_ext._edits import edit_words
+from floodingx_ext._flooding import Flooding, LevelResult, LevelSearch, Reading, flood
 from floodingx_ext._monitor import AccordanceMonitor
-from floodingx_ext._training import (
-    ClassGradients,
-    Flooding,
-    LevelResult,
-    LevelSearch,
-    Probe,
-    Reading,
-    class_gradients,
-    flood,
-    probe_accordance,
-)
+from floodingx_ext._probe import ClassGradients, Probe, class_gradients, probe_accordance
 from floodingx_ext._utils import __version__
 
 __all__ = [

@@ -8,14 +8,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from floodingx_ext._flooding import Flooding, fixed_level, usual_interval, warn_if_unflooded
+from floodingx_ext._model import LabelField
 from floodingx_ext._monitor import AccordanceMonitor, BatchLabels, for_loggers
-from floodingx_ext._training import (
-    Flooding,
-    LabelField,
-    fixed_level,
-    usual_interval,
-    warn_if_unflooded,
-)
 from floodingx_ext._utils import private
 
 __all__ = ["AccordanceCallback", "FloodingCallback"]

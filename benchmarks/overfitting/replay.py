@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.overfitting.plan import Case
 from floodingx_ext import LevelResult, LevelSearch, Reading
-from floodingx_ext._training import rule_threshold
+from floodingx_ext._flooding import rule_threshold
 from floodingx_ext.data._named import DATASETS
 
 

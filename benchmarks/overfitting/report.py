@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from benchmarks.overfitting.plan import CASES, GRID_CASE, LEVELS
 from benchmarks.overfitting.replay import Curve, search_result, start_of_flooding
 from benchmarks.timing import markdown_table
-from floodingx_ext._training import RISE, RULES, draw_accordance, draw_losses
+from floodingx_ext._flooding import RISE, RULES, draw_accordance, draw_losses
 from floodingx_ext.data._named import DATASETS
 
 _SCORES = {"validation_loss": min, "accuracy": max, "perturbed_accuracy": max}

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from floodingx_ext._accordance import Label
-from floodingx_ext._training import LabelField, labels_of
+from floodingx_ext._model import LabelField, labels_of
 
 
 @dataclasses.dataclass

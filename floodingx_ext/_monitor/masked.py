@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from floodingx_ext._model import buffers_kept, random_state_kept
 from floodingx_ext._monitor.forward import Forward
 from floodingx_ext._monitor.graph import Place
 from floodingx_ext._monitor.operators import communicates, each_operator
 from floodingx_ext._monitor.rows import Rows
 from floodingx_ext._monitor.watched import Watched
-from floodingx_ext._training import buffers_kept, random_state_kept
 from floodingx_ext._utils import to_device
 
 Grad = Callable[..., Sequence[Tensor | None]]  # as torch.autograd.grad

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import Label, Labels, read_labels
+from floodingx_ext._model import Groups, Patterns, Trail, names_by_group, watched_parameters
 from floodingx_ext._monitor.backward import BackwardPass
 from floodingx_ext._monitor.calls import tensors_in
 from floodingx_ext._monitor.foreign import Promise, checked_trust
@@ -20,7 +21,6 @@ from floodingx_ext._monitor.rows import Rows
 from floodingx_ext._monitor.step import Step
 from floodingx_ext._monitor.watched import Contents, Watched
 from floodingx_ext._monitor.watcher import Watcher
-from floodingx_ext._training import Groups, Patterns, Trail, names_by_group, watched_parameters
 from floodingx_ext._utils import check_model, checked_count, wrappers_of
 
 _NAMES_SHOWN = 3

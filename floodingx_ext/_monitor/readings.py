@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import Label, cosines_from
+from floodingx_ext._model import IGNORED
 from floodingx_ext._monitor.check import Check
 from floodingx_ext._monitor.products import Titles, unscaled
-from floodingx_ext._training import IGNORED
 from floodingx_ext._utils import to_host
 
 _MOST_UNREAD_BYTES = 8 << 20

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import Label
+from floodingx_ext._model import rows_by_class
 from floodingx_ext._monitor.precision import widened
-from floodingx_ext._training import rows_by_class
 from floodingx_ext._utils import to_device
 
 _MOST_CLASSES_BY_PRODUCT = 32  # above it, adding up each row first takes less arithmetic

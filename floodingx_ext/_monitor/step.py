@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import Label
+from floodingx_ext._model import IGNORED
 from floodingx_ext._monitor.check import Check
 from floodingx_ext._monitor.products import Products, Titles, filled
-from floodingx_ext._training import IGNORED
 from floodingx_ext._utils import available_bytes, describe_bytes, to_device
 
 _BYTES_WORTH_A_CHECK = 256 << 20

@@ -9,8 +9,8 @@ from typing import TypedDict
 
 import torch
 
+from floodingx_ext._model import random_state_kept
 from floodingx_ext._options import FOLDER, NAME, SWITCH, option, whole
-from floodingx_ext._training import random_state_kept
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ from floodingx_ext._utils.devices import (
     to_host,
 )
 from floodingx_ext._utils.extras import install_advice
+from floodingx_ext._utils.figures import Target, new_figure, saved_figure
 from floodingx_ext._utils.memory import available_bytes, describe_bytes
 from floodingx_ext._utils.names import chosen_names, matching
 from floodingx_ext._utils.private_names import private, replaced, require
@@ -24,5 +25,6 @@ from floodingx_ext._utils.processes import (
     sum_over_ranks,
     wrappers_of,
 )
+from floodingx_ext._utils.sign_rule import is_below
 from floodingx_ext._utils.state import __version__, check_state, header
 from floodingx_ext._utils.warn import warn_caller

@@ -8,7 +8,9 @@ from typing import Any
 
 from typing_extensions import Unpack
 
+from floodingx_ext._flooding import RISE, LevelResult
 from floodingx_ext._options import ON_OR_OFF, Parsed, Signature, option
+from floodingx_ext._probe import probe_accordance
 from floodingx_ext._runs import (
     Processes,
     RunKeywords,
@@ -17,7 +19,6 @@ from floodingx_ext._runs import (
     call_text,
     joined_processes,
 )
-from floodingx_ext._training import RISE, LevelResult, probe_accordance
 from floodingx_ext.data import DATA_SECTIONS, DataSource, SplitKeywords, Splits
 from floodingx_ext.finetune._level import level_by_accordance, readings_in, reversed_steps
 from floodingx_ext.finetune._loop import make_job, run_training

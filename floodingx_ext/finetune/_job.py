@@ -3,8 +3,8 @@
 import dataclasses
 
 from floodingx_ext._edits import Editor
+from floodingx_ext._flooding import rule_threshold
 from floodingx_ext._runs import Processes
-from floodingx_ext._training import rule_threshold
 from floodingx_ext.data import Examples, Splits
 from floodingx_ext.finetune._classifier import Classifier
 from floodingx_ext.finetune._editing import edited

@@ -3,13 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from floodingx_ext._training import (
-    LevelResult,
-    Losses,
-    Reading,
-    level_by_any_rule,
-    level_by_rule,
-)
+from floodingx_ext._flooding import LevelResult, Losses, Reading, level_by_any_rule, level_by_rule
 
 Log = Sequence[Mapping[str, Any]]
 

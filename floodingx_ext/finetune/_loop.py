@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from floodingx_ext import _edits
+from floodingx_ext._flooding import RISE, draw_search
 from floodingx_ext._runs import SETTINGS, Processes, Progress
-from floodingx_ext._training import RISE, draw_search
 from floodingx_ext._utils import is_out_of_memory
 from floodingx_ext.data import Splits
 from floodingx_ext.finetune._classifier import load_classifier

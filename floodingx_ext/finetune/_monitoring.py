@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
+from floodingx_ext._model import LabelField
 from floodingx_ext._monitor import AccordanceMonitor, BatchLabels, for_loggers
-from floodingx_ext._training import LabelField
 from floodingx_ext._utils import replaced
 
 

@@ -5,7 +5,7 @@ import html
 import shlex
 from pathlib import Path
 
-from floodingx_ext._training import LevelResult
+from floodingx_ext._flooding import LevelResult
 from floodingx_ext.data import IN_MEMORY, Examples
 from floodingx_ext.finetune._run_folder import PLOT, PROBE_PLOT
 from floodingx_ext.finetune._settings import SEARCH

@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 import torch
 
 from floodingx_ext._edits import EDIT_KINDS
+from floodingx_ext._flooding import PROBE_BATCHES, RISE, RULES
 from floodingx_ext._options import (
     FOLDER,
     NAME,
@@ -25,7 +26,6 @@ from floodingx_ext._options import (
     options_of,
     whole,
 )
-from floodingx_ext._training import PROBE_BATCHES, RISE, RULES
 
 SEARCH = "find-level"  # not a method to train with: plain training that takes readings
 TWO_RUNS = "flooding-x-two-runs"  # a search, and then flooding at its level from the first step

@@ -10,18 +10,17 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_pt_utils import find_batch_size
 
-from floodingx_ext._training import (
+from floodingx_ext._flooding import (
     PATIENCE,
     PROBE_BATCHES,
     Flooding,
-    LabelField,
-    Patterns,
     ShuffledRows,
     fixed_level,
     probe_options_given,
     usual_interval,
     warn_if_unflooded,
 )
+from floodingx_ext._model import LabelField, Patterns
 from floodingx_ext._utils import replaced, require, warn_caller
 
 _STATE_KEY = "floodingx_ext"

@@ -11,7 +11,7 @@ import transformers
 
 from benchmarks import evidence
 from benchmarks.overfitting import plan, report
-from floodingx_ext._training import draw_search
+from floodingx_ext._flooding import draw_search
 from floodingx_ext.finetune._learner import Learner
 from floodingx_ext.finetune._methods import METHODS
 from floodingx_ext.finetune._methods.flooding import default_probe_every

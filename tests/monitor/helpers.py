@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from floodingx_ext import AccordanceMonitor
-from floodingx_ext._training import watched_parameters
+from floodingx_ext._model import watched_parameters
 from tests import reference
 from tests.models import assert_same_grads
 

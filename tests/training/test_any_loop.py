@@ -19,7 +19,7 @@ from floodingx_ext import (
     class_gradients,
     probe_accordance,
 )
-from floodingx_ext._training import probe as probe_module
+from floodingx_ext._probe import probe as probe_module
 from tests import reference
 from tests.models import loss_of, make_batch, make_model, rows_loss
 from tests.training.test_probe import LABELS, stored_accordance

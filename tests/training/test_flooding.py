@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from floodingx_ext import Flooding, Probe, flood
-from floodingx_ext._training import prober
+from floodingx_ext._flooding import prober
 from tests.models import loss_of, make_batch, make_model
 from tests.reference import ROOT
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from floodingx_ext import Flooding, probe_accordance
-from floodingx_ext._training import names_by_group
-from floodingx_ext._training.jackknife import standard_error
+from floodingx_ext._model import names_by_group
+from floodingx_ext._probe.jackknife import standard_error
 from tests import reference
 from tests.models import loss_of, make_batch, make_model, rows_loss
 from tests.reference import flatten

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from floodingx_ext._runs import Batch
-from floodingx_ext._training import (
+from floodingx_ext._flooding import (
     Flooding,
     LevelSearch,
     Prober,
@@ -16,6 +15,7 @@ from floodingx_ext._training import (
     ShuffledRows,
     probe_interval,
 )
+from floodingx_ext._runs import Batch
 from floodingx_ext.finetune._editing import edited
 from floodingx_ext.finetune._job import Job
 from floodingx_ext.finetune._level import level_by_accordance, summary_of

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from floodingx_ext._training.isolation import random_state_kept
+from floodingx_ext._model import random_state_kept
 
 
 def check_argument_is_used(

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -56,6 +57,13 @@ def _fields(batch: Any) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(batch):
         return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
     return None
+
+
+def rows_by_class(labels: Sequence[Label]) -> dict[Label, list[int]]:
+    members: dict[Label, list[int]] = defaultdict(list)
+    for row, label in enumerate(labels):
+        members[label].append(row)
+    return dict(sorted(members.items()))
 
 
 def take_rows(batch: Any, rows: Tensor, size: int) -> Any:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, SupportsFloat
 
 from torch import Tensor
 
-from floodingx_ext._training import plots
-from floodingx_ext._training.reading import Reading
-from floodingx_ext._training.rise import find_rise
+from floodingx_ext._flooding import plots
+from floodingx_ext._flooding.reading import Reading
+from floodingx_ext._flooding.rise import find_rise
 from floodingx_ext._utils import check_state, checked_count, header
 
 if TYPE_CHECKING:

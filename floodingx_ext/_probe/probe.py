@@ -12,26 +12,26 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._accordance import Label
-from floodingx_ext._training import plots
-from floodingx_ext._training.batches import IGNORED, LabelField, labels_of, moved, take_rows
-from floodingx_ext._training.by_class import rows_by_class
-from floodingx_ext._training.closures import check_argument_is_used
-from floodingx_ext._training.graph import (
-    gradient_of,
-    has_direction,
-    scaled_gradient_of,
-    uses_float16,
-)
-from floodingx_ext._training.isolation import borrowed, ready_to_probe
-from floodingx_ext._training.jackknife import Sketcher, standard_error
-from floodingx_ext._training.parameters import (
+from floodingx_ext._model import (
+    IGNORED,
     Groups,
+    LabelField,
     Patterns,
+    borrowed,
+    labels_of,
+    moved,
     names_by_group,
+    ready_to_probe,
+    rows_by_class,
+    take_rows,
     unwrapped,
     watched_parameters,
 )
-from floodingx_ext._training.tally import Gradient, NotFiniteError, Tally
+from floodingx_ext._probe import plots
+from floodingx_ext._probe.closures import check_argument_is_used
+from floodingx_ext._probe.graph import gradient_of, has_direction, scaled_gradient_of, uses_float16
+from floodingx_ext._probe.jackknife import Sketcher, standard_error
+from floodingx_ext._probe.tally import Gradient, NotFiniteError, Tally
 from floodingx_ext._utils import check_loss, is_out_of_memory, to_host, warn_caller
 
 if TYPE_CHECKING:

@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 import math
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,23 +13,25 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from floodingx_ext._accordance import Label, Labels, read_labels
-from floodingx_ext._training.batches import IGNORED
-from floodingx_ext._training.closures import check_argument_is_used
-from floodingx_ext._training.graph import (
+from floodingx_ext._model import (
+    IGNORED,
+    Parameters,
+    buffers_kept,
+    random_state_kept,
+    rows_by_class,
+    running_statistics_kept,
+    trainable_parameters,
+    with_eager_gradients,
+)
+from floodingx_ext._probe.closures import check_argument_is_used
+from floodingx_ext._probe.graph import (
     MONITOR_ADVICE,
     averages_no_rows,
     gradient_of,
     has_direction,
     uses_batch_statistics,
 )
-from floodingx_ext._training.isolation import (
-    buffers_kept,
-    random_state_kept,
-    running_statistics_kept,
-    with_eager_gradients,
-)
-from floodingx_ext._training.parameters import Parameters, trainable_parameters
-from floodingx_ext._training.split import ClassGradients, Part
+from floodingx_ext._probe.split import ClassGradients, Part
 from floodingx_ext._utils import (
     check_loss,
     ddp_without_collectives,
@@ -207,10 +208,3 @@ def _checked_weights(row_weights: Any, rows: int) -> list[float]:
         if len(weights) == rows and all(0 <= weight < math.inf for weight in weights):
             return weights
     raise ValueError(f"row_weights must be {rows} finite numbers of at least 0, one for each row.")
-
-
-def rows_by_class(labels: Sequence[Label]) -> dict[Label, list[int]]:
-    members: dict[Label, list[int]] = defaultdict(list)
-    for row, label in enumerate(labels):
-        members[label].append(row)
-    return dict(sorted(members.items()))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from floodingx_ext._training.boundaries import Trail
+from floodingx_ext._model import Trail
 from floodingx_ext._utils import private
 
 _MOST_FALSE_ALARMS = 3  # each waits for the device

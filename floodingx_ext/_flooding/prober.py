@@ -11,12 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from floodingx_ext._training.batches import IGNORED, LabelField, labels_of
-from floodingx_ext._training.isolation import borrowed, random_state_kept
-from floodingx_ext._training.parameters import Patterns, watched_parameters
-from floodingx_ext._training.probe import NoPairError, probe_accordance, try_loss
-from floodingx_ext._training.reading import Reading
-from floodingx_ext._training.running_sums import RunningSums
+from floodingx_ext._flooding.reading import Reading
+from floodingx_ext._flooding.running_sums import RunningSums
+from floodingx_ext._model import (
+    IGNORED,
+    LabelField,
+    Patterns,
+    borrowed,
+    labels_of,
+    random_state_kept,
+    watched_parameters,
+)
+from floodingx_ext._probe import NoPairError, probe_accordance, try_loss
 from floodingx_ext._utils import Group, checked_count, sum_for_model, warn_caller
 
 PROBE_BATCHES = 8

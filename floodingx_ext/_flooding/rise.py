@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from floodingx_ext._training.reading import Reading
+from floodingx_ext._flooding.reading import Reading
 
 _CLEAR_OF_THE_FLOOR = 0.15  # of the way from the floor to zero
 # Shares of the loss of guessing. Flooding above the first would keep a model from learning.

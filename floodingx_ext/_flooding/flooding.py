@@ -6,13 +6,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from floodingx_ext._training.accumulation import AccumulationWatch
-from floodingx_ext._training.batches import LabelField
-from floodingx_ext._training.level_search import LevelSearch
-from floodingx_ext._training.loss import is_below, reflected
-from floodingx_ext._training.parameters import Patterns
-from floodingx_ext._training.prober import PROBE_BATCHES, Prober
-from floodingx_ext._training.running_sums import RunningSums
+from floodingx_ext._flooding.accumulation import AccumulationWatch
+from floodingx_ext._flooding.level_search import LevelSearch
+from floodingx_ext._flooding.loss import reflected
+from floodingx_ext._flooding.prober import PROBE_BATCHES, Prober
+from floodingx_ext._flooding.running_sums import RunningSums
+from floodingx_ext._model import LabelField, Patterns
 from floodingx_ext._utils import (
     Group,
     check_loss,
@@ -20,6 +19,7 @@ from floodingx_ext._utils import (
     check_state,
     checked_level,
     header,
+    is_below,
     mean_over_ranks,
     uncompiled,
     warn_caller,

@@ -1,11 +1,9 @@
 """The flooded loss."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from floodingx_ext._utils import check_loss, checked_level
+from floodingx_ext._utils import check_loss, checked_level, is_below
 
 
 def flood(loss: Tensor, level: float | Tensor) -> Tensor:
@@ -26,11 +24,6 @@ def flood(loss: Tensor, level: float | Tensor) -> Tensor:
     else:
         raise ValueError(f"level has shape {tuple(level.shape)}, but must be one number.")
     return reflected(loss, level, is_below(loss, level))
-
-
-def is_below(loss: Tensor, level: float | Tensor | None) -> Tensor:
-    """The sign rule: a step is reversed below the level, and neither at it nor without one."""
-    return loss < (-math.inf if level is None else level)
 
 
 def reflected(loss: Tensor, level: float | Tensor, is_reversed: Tensor) -> Tensor:

@@ -10,8 +10,14 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from floodingx_ext._accordance import Label, combine
-from floodingx_ext._training.loss import is_below
-from floodingx_ext._utils import Group, checked_level, resolve_group, sum_over_ranks, to_device
+from floodingx_ext._utils import (
+    Group,
+    checked_level,
+    is_below,
+    resolve_group,
+    sum_over_ranks,
+    to_device,
+)
 
 _Row: TypeAlias = Sequence[Tensor | None]
 
