@@ -12,10 +12,10 @@ from examples.labelled_text import SAMPLE
 from floodingx_ext._options import Parsed
 from floodingx_ext._runs import Processes
 from floodingx_ext.data import DataSource, load_splits
-from floodingx_ext.finetune import EDIT_SHARE, settings_for
-from floodingx_ext.finetune._learner import Learner
-from floodingx_ext.finetune._loop import make_job
-from floodingx_ext.finetune._methods import METHODS
+from floodingx_ext.finetune._train import EDIT_SHARE, settings_for
+from floodingx_ext.finetune._train.learner import Learner
+from floodingx_ext.finetune._train.methods import METHODS
+from floodingx_ext.finetune._train.runs import make_job
 
 _RECIPES = {
     "plain": ("plain", None),

@@ -15,12 +15,12 @@ from floodingx_ext import probe_accordance
 from floodingx_ext._options import Parsed
 from floodingx_ext._runs.processes import Processes
 from floodingx_ext.data._splits import DataSource, load_splits
-from floodingx_ext.finetune import Settings, settings_for
-from floodingx_ext.finetune._learner import Learner
-from floodingx_ext.finetune._loop import make_job
-from floodingx_ext.finetune._methods import METHODS
-from floodingx_ext.finetune._methods.flooding import default_probe_every, probe_rows
-from floodingx_ext.finetune._schedule import Schedule
+from floodingx_ext.finetune._train import Settings, settings_for
+from floodingx_ext.finetune._train.learner import Learner
+from floodingx_ext.finetune._train.methods import METHODS
+from floodingx_ext.finetune._train.methods.flooding import default_probe_every, probe_rows
+from floodingx_ext.finetune._train.runs import make_job
+from floodingx_ext.finetune._train.schedule import Schedule
 
 TRAINING_ROWS = {"sst2": 67_349, "qnli": 104_743, "mrpc": 3_668, "ag_news": 108_000, "imdb": 22_500}
 _ONE_PASS = ["plain", "flooding", "flooding-x"]  # these differ little, so they get every turn

@@ -12,10 +12,11 @@ from benchmarks.timing import describe_machine, seconds_of
 from examples.labelled_text import SAMPLE
 from floodingx_ext._runs.processes import Processes
 from floodingx_ext.data._splits import DataSource, load_splits
-from floodingx_ext.finetune import Settings, find_level
-from floodingx_ext.finetune._learner import Learner
-from floodingx_ext.finetune._loop import make_job
-from floodingx_ext.finetune._methods import METHODS
+from floodingx_ext.finetune import find_level
+from floodingx_ext.finetune._train import Settings
+from floodingx_ext.finetune._train.learner import Learner
+from floodingx_ext.finetune._train.methods import METHODS
+from floodingx_ext.finetune._train.runs import make_job
 
 WAYS = {"random": False, "grouped": True}
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from floodingx_ext._options import Parsed
 from floodingx_ext.data._splits import DataSource, Splits, load_splits
-from floodingx_ext.finetune import Settings, settings_for
+from floodingx_ext.finetune._train import Settings, settings_for
 
 RESULTS = Path(__file__).parents[1] / "results" / "overfitting"
 MODELS = {

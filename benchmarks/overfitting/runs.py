@@ -14,12 +14,12 @@ from benchmarks.overfitting import plan
 from benchmarks.overfitting.plan import GRID_CASE, Case
 from floodingx_ext import probe_accordance
 from floodingx_ext._runs.processes import Processes
-from floodingx_ext.finetune import SEARCH
-from floodingx_ext.finetune._loop import make_job, run_training
-from floodingx_ext.finetune._methods.ascent import SAMPLE, direction
-from floodingx_ext.finetune._methods.flooding import Search
-from floodingx_ext.finetune._methods.plain import Event
-from floodingx_ext.finetune._stored_run import LOG
+from floodingx_ext.finetune._train import SEARCH
+from floodingx_ext.finetune._train.methods.ascent import SAMPLE, direction
+from floodingx_ext.finetune._train.methods.flooding import Search
+from floodingx_ext.finetune._train.methods.plain import Event
+from floodingx_ext.finetune._train.runs import make_job, run_training
+from floodingx_ext.finetune._train.stored_run import LOG
 
 Result = dict[str, Any]
 

@@ -60,17 +60,17 @@ def _checking(parser: ArgumentParser, function: Callable[..., Any]) -> Run:
 
 
 def train(parser: ArgumentParser) -> Run:
-    from floodingx_ext import finetune
+    from floodingx_ext.finetune import _train
 
-    add_flags(parser, finetune.TRAIN, _FILES)
-    return _printing(finetune.train)
+    add_flags(parser, _train.TRAIN, _FILES)
+    return _printing(_train.train)
 
 
 def find_level(parser: ArgumentParser) -> Run:
-    from floodingx_ext import finetune
+    from floodingx_ext.finetune import _train
 
-    add_flags(parser, finetune.FIND_LEVEL, _FILES)
-    return _printing(finetune.find_level)
+    add_flags(parser, _train.FIND_LEVEL, _FILES)
+    return _printing(_train.find_level)
 
 
 def attack(parser: ArgumentParser) -> Run:

@@ -8,7 +8,7 @@ from typing import Any
 
 from floodingx_ext._runs import RESULT, SETTINGS, OutputFolder
 from floodingx_ext._utils import header
-from floodingx_ext.finetune import StoredRun, reversed_steps
+from floodingx_ext.finetune._train import StoredRun, reversed_steps
 from floodingx_ext.robustness import _report
 from floodingx_ext.robustness._attacked import AttackedModel, StoredAttack
 from floodingx_ext.robustness._attacks import ATTACKS

@@ -6,7 +6,7 @@ from typing import Any
 
 from floodingx_ext._edits import EDIT_KINDS
 from floodingx_ext._options import FOLDER, NAME, ON_OR_OFF, SHARE, one_of, option, whole
-from floodingx_ext.finetune import WordNetPaths
+from floodingx_ext.finetune._train import WordNetPaths
 
 
 @dataclasses.dataclass(frozen=True)

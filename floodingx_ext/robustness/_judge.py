@@ -9,7 +9,7 @@ from typing import Literal
 
 from floodingx_ext._options import flag
 from floodingx_ext.data import shown
-from floodingx_ext.finetune import SHARED_SETTINGS
+from floodingx_ext.finetune._train import SHARED_SETTINGS
 from floodingx_ext.robustness._attacked import (
     CLEAN,
     EVERY_EDIT,

@@ -10,7 +10,7 @@ from floodingx_ext._options import COLUMN, POSITIVE, Kind, Parsed, one_of, optio
 from floodingx_ext._runs import RunOptions
 from floodingx_ext._utils import install_advice
 from floodingx_ext.data import DATA_SECTIONS, label_key, shown
-from floodingx_ext.finetune import (
+from floodingx_ext.finetune._train import (
     TRAINING_METHODS,
     EditKeywords,
     MethodKeywords,

@@ -18,7 +18,7 @@ from floodingx_ext.data import (
     one_row_per_text,
     shown,
 )
-from floodingx_ext.finetune import StoredRun, TrainResult
+from floodingx_ext.finetune._train import StoredRun, TrainResult
 from floodingx_ext.robustness._attacks import EXACT, AttackSettings
 from floodingx_ext.robustness._options import AttackPlan
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from floodingx_ext.data import Examples, label_key, shown
-from floodingx_ext.finetune import StoredRun
+from floodingx_ext.finetune._train import StoredRun
 from floodingx_ext.robustness._callables import (
     NEAR_TIE,
     CalledScorer,

@@ -9,10 +9,11 @@ import transformers
 
 from floodingx_ext import flood
 from floodingx_ext._runs import Processes
-from floodingx_ext.finetune import TRAINING_METHODS, FloodingTrainer, train
-from floodingx_ext.finetune._classifier import Classifier, ready_mask
-from floodingx_ext.finetune._learner import Learner
-from floodingx_ext.finetune._methods import METHODS
+from floodingx_ext.finetune import FloodingTrainer, train
+from floodingx_ext.finetune._train import TRAINING_METHODS
+from floodingx_ext.finetune._train.classifier import Classifier, ready_mask
+from floodingx_ext.finetune._train.learner import Learner
+from floodingx_ext.finetune._train.methods import METHODS
 from tests.device.helpers import only_mps, waits_of
 from tests.finetune.helpers import (
     SIZES,

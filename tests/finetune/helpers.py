@@ -11,8 +11,8 @@ from floodingx_ext._options import Parsed
 from floodingx_ext._runs.processes import Processes
 from floodingx_ext.data._examples import Examples
 from floodingx_ext.data._splits import Splits
-from floodingx_ext.finetune import StoredRun, base_model_of, settings_for, source_of
-from floodingx_ext.finetune._loop import make_job
+from floodingx_ext.finetune._train import StoredRun, base_model_of, settings_for, source_of
+from floodingx_ext.finetune._train.runs import make_job
 
 GOOD, BAD = ["good", "fine", "great"], ["bad", "dull", "poor"]
 FILLER = ["the", "film", "was", "a", "plot", "and", "very", "cast"]

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from floodingx_ext.finetune._learner import Learner
+from floodingx_ext.finetune._train.learner import Learner
 from tests.finetune.helpers import assert_same_run
 from tests.finetune.test_resume import Killed, at_call, die, run  # noqa: F401
 

@@ -5,9 +5,11 @@ import collections
 import pytest
 import torch
 
-from floodingx_ext.finetune import SEARCH, TRAINING_METHODS, TWO_RUNS, _classifier, train
-from floodingx_ext.finetune._learner import Learner
-from floodingx_ext.finetune._methods import METHODS
+from floodingx_ext.finetune import train
+from floodingx_ext.finetune._train import SEARCH, TRAINING_METHODS, TWO_RUNS
+from floodingx_ext.finetune._train import classifier as _classifier
+from floodingx_ext.finetune._train.learner import Learner
+from floodingx_ext.finetune._train.methods import METHODS
 from tests.finetune.helpers import assert_same_run, job_for, log_of, make_rows
 from tests.finetune.test_resume import Killed, at_call, die, run  # noqa: F401
 from tests.robustness.stand_ins import write_wordnet

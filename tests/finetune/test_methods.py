@@ -9,9 +9,9 @@ import torch.nn.functional as F
 import transformers
 from torch.linalg import vector_norm
 
-from floodingx_ext.finetune._learner import Learner
-from floodingx_ext.finetune._methods import METHODS, infobert
-from floodingx_ext.finetune._settings import TRAINING_METHODS
+from floodingx_ext.finetune._train.learner import Learner
+from floodingx_ext.finetune._train.methods import METHODS, infobert
+from floodingx_ext.finetune._train.settings import TRAINING_METHODS
 from tests.finetune.helpers import SIZES, VOCABULARY, job_for, make_settings, save_tokenizer
 
 ADVERSARIAL = ["pgd", "freelb", "tavat", "infobert"]

@@ -14,8 +14,8 @@ import torch
 from filelock import FileLock
 
 from floodingx_ext.__main__ import main
-from floodingx_ext.finetune._learner import Learner
-from floodingx_ext.finetune._settings import SEARCH, TRAINING_METHODS, TWO_RUNS
+from floodingx_ext.finetune._train.learner import Learner
+from floodingx_ext.finetune._train.settings import SEARCH, TRAINING_METHODS, TWO_RUNS
 from tests.finetune.helpers import assert_same_run, log_of, result_of, weights, write_rows
 from tests.reference import ROOT
 from tests.training.test_processes import launch, leave

@@ -9,9 +9,10 @@ import pytest
 
 from floodingx_ext import _edits
 from floodingx_ext.data import DataSource, load_splits, text_key
-from floodingx_ext.finetune import StoredRun, base_model_of, find_level, source_of, train
-from floodingx_ext.finetune._learner import Learner
-from floodingx_ext.finetune._places import find, place_of
+from floodingx_ext.finetune import find_level, train
+from floodingx_ext.finetune._train import StoredRun, base_model_of, source_of
+from floodingx_ext.finetune._train.learner import Learner
+from floodingx_ext.finetune._train.places import find, place_of
 from floodingx_ext.robustness._table.command import TABLE, table_plans
 from floodingx_ext.robustness._verdict.compare import COMPARE
 from floodingx_ext.robustness._verdict.models import to_train, training_plan

@@ -12,11 +12,11 @@ import transformers
 from benchmarks import evidence
 from benchmarks.overfitting import plan, report
 from floodingx_ext._flooding import draw_search
-from floodingx_ext.finetune._learner import Learner
-from floodingx_ext.finetune._methods import METHODS
-from floodingx_ext.finetune._methods.flooding import default_probe_every
-from floodingx_ext.finetune._schedule import Schedule
-from floodingx_ext.finetune._settings import TRAINING_METHODS
+from floodingx_ext.finetune._train.learner import Learner
+from floodingx_ext.finetune._train.methods import METHODS
+from floodingx_ext.finetune._train.methods.flooding import default_probe_every
+from floodingx_ext.finetune._train.schedule import Schedule
+from floodingx_ext.finetune._train.settings import TRAINING_METHODS
 from floodingx_ext.robustness import Comparison
 from tests.finetune.helpers import (
     assert_same_run,

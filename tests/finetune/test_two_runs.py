@@ -12,12 +12,13 @@ import pytest
 import torch
 
 from floodingx_ext.data import Splits, text_key
-from floodingx_ext.finetune import StoredRun, find_level, train
-from floodingx_ext.finetune._job import Job
-from floodingx_ext.finetune._learner import Learner
-from floodingx_ext.finetune._level import choose_level
-from floodingx_ext.finetune._methods import METHODS
-from floodingx_ext.finetune._schedule import Schedule
+from floodingx_ext.finetune import find_level, train
+from floodingx_ext.finetune._train import StoredRun
+from floodingx_ext.finetune._train.job import Job
+from floodingx_ext.finetune._train.learner import Learner
+from floodingx_ext.finetune._train.level import choose_level
+from floodingx_ext.finetune._train.methods import METHODS
+from floodingx_ext.finetune._train.schedule import Schedule
 from tests.finetune.helpers import (
     as_of_an_earlier_release,
     assert_same_run,
@@ -173,7 +174,7 @@ def test_a_second_run_that_an_earlier_release_began_keeps_its_level(quick, tmp_p
 
     with pytest.MonkeyPatch.context() as patch, at_call(Learner, "step", 45 + 12, die):
         patch.setattr(Splits, "within_training", lambda _: None)
-        patch.setattr("floodingx_ext.finetune._loop.choose_level", on_validation_rows)
+        patch.setattr("floodingx_ext.finetune._train.runs.choose_level", on_validation_rows)
         with pytest.raises(Killed):
             train("rows.csv", validation=wrong, output="old", **given)
     as_of_an_earlier_release(tmp_path / "old")

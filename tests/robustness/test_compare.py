@@ -14,7 +14,7 @@ import transformers
 
 from benchmarks.verdicts import failed_gates, false_verdicts
 from floodingx_ext.finetune import train
-from floodingx_ext.finetune._learner import Learner
+from floodingx_ext.finetune._train.learner import Learner
 from floodingx_ext.robustness import attack, compare
 from floodingx_ext.robustness._attack_folder import AttackFolder
 from floodingx_ext.robustness._attack_run import AttackRun

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import transformers
 
-from floodingx_ext.finetune import StoredRun, train
-from floodingx_ext.finetune._learner import Learner
+from floodingx_ext.finetune import train
+from floodingx_ext.finetune._train import StoredRun
+from floodingx_ext.finetune._train.learner import Learner
 from floodingx_ext.robustness import attack, compare
 from tests.finetune.helpers import assert_same_run, write_rows
 from tests.finetune.test_resume import at_call, die

@@ -7,7 +7,7 @@ import numpy
 import pytest
 
 from floodingx_ext.finetune import find_level, train
-from floodingx_ext.finetune._learner import Learner
+from floodingx_ext.finetune._train.learner import Learner
 from floodingx_ext.robustness import compare
 from floodingx_ext.robustness._attack_folder import AttackFolder
 from floodingx_ext.robustness._verdict.figure import draw_sweep

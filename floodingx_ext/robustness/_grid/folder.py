@@ -10,7 +10,7 @@ from filelock import BaseFileLock, FileLock
 from floodingx_ext._runs import OutputFolder
 from floodingx_ext._utils import header
 from floodingx_ext.data import DATASETS
-from floodingx_ext.finetune import FIRST_RUN, TWO_RUNS, StoredRun
+from floodingx_ext.finetune._train import FIRST_RUN, TWO_RUNS, StoredRun
 from floodingx_ext.robustness._attack_folder import read_model
 from floodingx_ext.robustness._attacked import AttackedModel
 from floodingx_ext.robustness._attacks import ATTACKS

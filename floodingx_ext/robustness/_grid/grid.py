@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from floodingx_ext._runs import RESULT, FolderInUseError, Processes, RunOptions, choose_device
-from floodingx_ext.finetune import FIRST_RUN, StoredRun, run_search, run_training
+from floodingx_ext.finetune._train import FIRST_RUN, StoredRun, run_search, run_training
 from floodingx_ext.robustness._attack_run import AttackRun, why_no_figure
 from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
 from floodingx_ext.robustness._grid.folder import MODEL, failure_file, has_separate_search

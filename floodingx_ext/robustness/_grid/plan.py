@@ -7,7 +7,7 @@ from typing import Any
 
 from floodingx_ext._options import Parsed
 from floodingx_ext.data import DATASETS, DataSource, Splits, evaluation_rows
-from floodingx_ext.finetune import (
+from floodingx_ext.finetune._train import (
     FIRST_RUN,
     SEARCH,
     Settings,

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from floodingx_ext.finetune import TWO_RUNS
+from floodingx_ext.finetune._train import TWO_RUNS
 
 _TITLES = {
     "plain": "Plain",

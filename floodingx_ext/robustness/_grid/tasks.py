@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from floodingx_ext.data import Splits
-from floodingx_ext.finetune import Settings, SharedSearch, StoredRun
+from floodingx_ext.finetune._train import Settings, SharedSearch, StoredRun
 from floodingx_ext.robustness._attack_folder import AttackFolder, read_model
 from floodingx_ext.robustness._attacked import AttackedModel
 from floodingx_ext.robustness._attacks import ATTACKS, AttackSettings

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from floodingx_ext.finetune import TWO_RUNS
+from floodingx_ext.finetune._train import TWO_RUNS
 from floodingx_ext.robustness._attacks import SUBSTITUTES
 
 PAPER_DATASETS = ("imdb", "ag_news", "sst2", "qnli", "mrpc")

@@ -8,7 +8,13 @@ from typing import Any
 from floodingx_ext._options import Parsed, options_of
 from floodingx_ext._runs import call_text
 from floodingx_ext.data import DataSource
-from floodingx_ext.finetune import EDIT_SHARE, PROBE_SETTINGS, Settings, base_model_of, source_of
+from floodingx_ext.finetune._train import (
+    EDIT_SHARE,
+    PROBE_SETTINGS,
+    Settings,
+    base_model_of,
+    source_of,
+)
 from floodingx_ext.robustness._attacked import AttackedModel
 from floodingx_ext.robustness._attacks import EXACT
 from floodingx_ext.robustness._gates import Gates

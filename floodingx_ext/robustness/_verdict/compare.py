@@ -13,7 +13,7 @@ from typing_extensions import Unpack
 from floodingx_ext._options import Signature
 from floodingx_ext._runs import RunKeywords, RunOptions, as_a_guest
 from floodingx_ext.data import DataSource, SplitKeywords
-from floodingx_ext.finetune import SHARED_SETTINGS, TWO_RUNS, Settings
+from floodingx_ext.finetune._train import SHARED_SETTINGS, TWO_RUNS, Settings
 from floodingx_ext.robustness._attack_folder import PAGE as ATTACK_PAGE
 from floodingx_ext.robustness._attack_run import attacks_for, with_figures
 from floodingx_ext.robustness._attacked import (

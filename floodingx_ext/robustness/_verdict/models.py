@@ -10,7 +10,7 @@ from typing import Any
 
 from floodingx_ext._options import Parsed, flag, options_of
 from floodingx_ext.data import DataKeywords, DataSource, SplitKeywords
-from floodingx_ext.finetune import (
+from floodingx_ext.finetune._train import (
     SEARCH,
     SHARED_SETTINGS,
     TWO_RUNS,

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from floodingx_ext._runs import Batch
-from floodingx_ext.finetune._job import Job
-from floodingx_ext.finetune._methods.ascent import FreeLB
+from floodingx_ext.finetune._train.job import Job
+from floodingx_ext.finetune._train.methods.ascent import FreeLB
 
 _CRITIC_WIDTH = 300
 

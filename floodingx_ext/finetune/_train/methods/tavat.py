@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._runs import Batch
-from floodingx_ext.finetune._job import Job
-from floodingx_ext.finetune._methods.ascent import SAMPLE, TOKEN, FreeLB, direction, norm
-from floodingx_ext.finetune._methods.plain import Event
+from floodingx_ext.finetune._train.job import Job
+from floodingx_ext.finetune._train.methods.ascent import SAMPLE, TOKEN, FreeLB, direction, norm
+from floodingx_ext.finetune._train.methods.plain import Event
 
 _TINY = torch.finfo(torch.float32).tiny
 

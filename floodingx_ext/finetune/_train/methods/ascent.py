@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._runs import Batch
-from floodingx_ext.finetune._methods.plain import Method
+from floodingx_ext.finetune._train.methods.plain import Method
 
 SAMPLE, TOKEN = (1, 2), (2,)  # the dimensions of [batch, token, feature] that a norm spans
 

@@ -16,12 +16,12 @@ from floodingx_ext._flooding import (
     probe_interval,
 )
 from floodingx_ext._runs import Batch
-from floodingx_ext.finetune._editing import edited
-from floodingx_ext.finetune._job import Job
-from floodingx_ext.finetune._level import level_by_accordance, summary_of
-from floodingx_ext.finetune._methods.plain import Event, Method
-from floodingx_ext.finetune._schedule import Schedule
-from floodingx_ext.finetune._settings import PROBE_SETTINGS
+from floodingx_ext.finetune._train.editing import edited
+from floodingx_ext.finetune._train.job import Job
+from floodingx_ext.finetune._train.level import level_by_accordance, summary_of
+from floodingx_ext.finetune._train.methods.plain import Event, Method
+from floodingx_ext.finetune._train.schedule import Schedule
+from floodingx_ext.finetune._train.settings import PROBE_SETTINGS
 
 _STEPS_PER_PROBED_BATCH = 14  # a probed batch costs a little over a step, so under 10% in all
 _LEAST_READINGS, _LEAST_READINGS_OF_A_SEARCH = 10, 16  # see docs/flood-level.md

@@ -6,10 +6,10 @@ from floodingx_ext._edits import Editor
 from floodingx_ext._flooding import rule_threshold
 from floodingx_ext._runs import Processes
 from floodingx_ext.data import Examples, Splits
-from floodingx_ext.finetune._classifier import Classifier
-from floodingx_ext.finetune._editing import edited
-from floodingx_ext.finetune._schedule import Schedule
-from floodingx_ext.finetune._settings import Settings
+from floodingx_ext.finetune._train.classifier import Classifier
+from floodingx_ext.finetune._train.editing import edited
+from floodingx_ext.finetune._train.schedule import Schedule
+from floodingx_ext.finetune._train.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from floodingx_ext.finetune._settings import Settings
+from floodingx_ext.finetune._train.settings import Settings
 
 _BATCHES_PER_WINDOW = 50  # sorting a whole epoch would give the same batches in every epoch
 

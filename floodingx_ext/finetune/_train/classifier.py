@@ -20,7 +20,7 @@ from floodingx_ext._runs import (
 )
 from floodingx_ext._utils import to_device
 from floodingx_ext.data import Examples, label_key
-from floodingx_ext.finetune._settings import PRECISIONS, Settings
+from floodingx_ext.finetune._train.settings import PRECISIONS, Settings
 
 _ROWS_PER_TOKENIZER_CALL = 1000
 _BERTS = ("bert", "roberta", "xlm-roberta")

@@ -20,12 +20,12 @@ from floodingx_ext._runs import (
     joined_processes,
 )
 from floodingx_ext.data import DATA_SECTIONS, DataSource, SplitKeywords, Splits
-from floodingx_ext.finetune._level import level_by_accordance, readings_in, reversed_steps
-from floodingx_ext.finetune._loop import make_job, run_training
-from floodingx_ext.finetune._methods.flooding import probe_rows
-from floodingx_ext.finetune._result import TrainResult
-from floodingx_ext.finetune._run_folder import FIRST_RUN, PLOT, PROBE_PLOT
-from floodingx_ext.finetune._settings import (
+from floodingx_ext.finetune._train.level import level_by_accordance, readings_in, reversed_steps
+from floodingx_ext.finetune._train.methods.flooding import probe_rows
+from floodingx_ext.finetune._train.result import TrainResult
+from floodingx_ext.finetune._train.run_folder import FIRST_RUN, PLOT, PROBE_PLOT
+from floodingx_ext.finetune._train.runs import make_job, run_training
+from floodingx_ext.finetune._train.settings import (
     PROBE_SETTINGS,
     SEARCH,
     TWO_RUNS,
@@ -37,7 +37,7 @@ from floodingx_ext.finetune._settings import (
     WordNetPaths,
     settings_for,
 )
-from floodingx_ext.finetune._stored_run import StoredRun, split_rules, stored_rule
+from floodingx_ext.finetune._train.stored_run import StoredRun, split_rules, stored_rule
 
 _MOST_CLASSES_TO_PAIR = 8
 

@@ -10,8 +10,8 @@ from floodingx_ext import _edits
 from floodingx_ext._runs import versions
 from floodingx_ext._utils import header
 from floodingx_ext.data import KEY_BYTES, DataSource, Splits
-from floodingx_ext.finetune._places import digest, find, place_of
-from floodingx_ext.finetune._settings import Settings
+from floodingx_ext.finetune._train.places import digest, find, place_of
+from floodingx_ext.finetune._train.settings import Settings
 
 Description = dict[str, Any]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from floodingx_ext._runs import Batch
 from floodingx_ext.data import Examples
-from floodingx_ext.finetune._job import Job
+from floodingx_ext.finetune._train.job import Job
 
 Event = dict[str, Any]  # a line of the log
 

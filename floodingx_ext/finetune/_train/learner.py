@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from floodingx_ext._utils import read_numbers
-from floodingx_ext.finetune._job import Job
-from floodingx_ext.finetune._methods.plain import Event, Method
+from floodingx_ext.finetune._train.job import Job
+from floodingx_ext.finetune._train.methods.plain import Event, Method
 
 
 class Learner:

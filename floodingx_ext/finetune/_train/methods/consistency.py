@@ -10,7 +10,7 @@ from torch import Tensor
 from floodingx_ext._runs import Batch
 from floodingx_ext._utils import to_device
 from floodingx_ext.data import Examples
-from floodingx_ext.finetune._methods.plain import Method
+from floodingx_ext.finetune._train.methods.plain import Method
 
 
 class Consistency(Method):

@@ -13,9 +13,9 @@ import torch
 from floodingx_ext._runs import RESULT, SETTINGS, without_nan
 from floodingx_ext._utils import check_state, header
 from floodingx_ext.data import Splits
-from floodingx_ext.finetune._description import describe, has_base_model
-from floodingx_ext.finetune._settings import Settings
-from floodingx_ext.finetune._stored_run import LOG, StoredRun
+from floodingx_ext.finetune._train.description import describe, has_base_model
+from floodingx_ext.finetune._train.settings import Settings
+from floodingx_ext.finetune._train.stored_run import LOG, StoredRun
 
 CHECKPOINT, PLOT = "checkpoint.pt", "search.png"
 PROBE_PLOT = "accordance.png"

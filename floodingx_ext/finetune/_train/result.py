@@ -7,8 +7,8 @@ from pathlib import Path
 
 from floodingx_ext._flooding import LevelResult
 from floodingx_ext.data import IN_MEMORY, Examples
-from floodingx_ext.finetune._run_folder import PLOT, PROBE_PLOT
-from floodingx_ext.finetune._settings import SEARCH
+from floodingx_ext.finetune._train.run_folder import PLOT, PROBE_PLOT
+from floodingx_ext.finetune._train.settings import SEARCH
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

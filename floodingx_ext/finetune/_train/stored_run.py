@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from floodingx_ext._runs import RESULT, SETTINGS, OutputFolder
 from floodingx_ext.data import IN_MEMORY, DataSource, Examples, Splits, load_splits, text_key
-from floodingx_ext.finetune._description import (
+from floodingx_ext.finetune._train.description import (
     Description,
     base_model_of,
     has_base_model,

@@ -5,7 +5,7 @@ import random
 
 from floodingx_ext._edits import Editor
 from floodingx_ext.data import Examples
-from floodingx_ext.finetune._settings import Settings
+from floodingx_ext.finetune._train.settings import Settings
 
 
 def editor_for(settings: Settings, examples: Examples) -> Editor | None:

@@ -1,8 +1,8 @@
 """The training methods. Each is a :class:`Method`, and all run on one loop."""
 
-from floodingx_ext.finetune._methods.ascent import PGD, FreeLB
-from floodingx_ext.finetune._methods.consistency import Consistency
-from floodingx_ext.finetune._methods.flooding import (
+from floodingx_ext.finetune._train.methods.ascent import PGD, FreeLB
+from floodingx_ext.finetune._train.methods.consistency import Consistency
+from floodingx_ext.finetune._train.methods.flooding import (
     FirstRun,
     FixedFlooding,
     FloodingX,
@@ -11,10 +11,10 @@ from floodingx_ext.finetune._methods.flooding import (
     Search,
     SecondRun,
 )
-from floodingx_ext.finetune._methods.infobert import InfoBERT
-from floodingx_ext.finetune._methods.plain import LabelSmoothing, Method
-from floodingx_ext.finetune._methods.tavat import TAVAT
-from floodingx_ext.finetune._settings import SEARCH, TWO_RUNS
+from floodingx_ext.finetune._train.methods.infobert import InfoBERT
+from floodingx_ext.finetune._train.methods.plain import LabelSmoothing, Method
+from floodingx_ext.finetune._train.methods.tavat import TAVAT
+from floodingx_ext.finetune._train.settings import SEARCH, TWO_RUNS
 
 METHODS: dict[str, type[Method]] = {
     "plain": Method,
