@@ -19,14 +19,19 @@ import torch
 from benchmarks.timing import describe_machine, markdown_table
 from examples.labelled_text import SAMPLE
 from floodingx_ext.data import read_examples
-from floodingx_ext.robustness._attacks import EXACT, SUBSTITUTES, AttackSettings, ResourcePaths
-from floodingx_ext.robustness._exact import EveryEdit
-from floodingx_ext.robustness._outcomes import Example
-from floodingx_ext.robustness._resources import Resources
-from floodingx_ext.robustness._textattack.library import textattack, tuned
-from floodingx_ext.robustness._textattack.recipes import build_attack
-from floodingx_ext.robustness._textattack.search import attack_text
-from floodingx_ext.robustness._victim import Victim, output_indices
+from floodingx_ext.robustness._attacks.exact import EveryEdit
+from floodingx_ext.robustness._attacks.kinds import (
+    EXACT,
+    SUBSTITUTES,
+    AttackSettings,
+    ResourcePaths,
+)
+from floodingx_ext.robustness._attacks.outcomes import Example
+from floodingx_ext.robustness._attacks.resources import Resources
+from floodingx_ext.robustness._attacks.textattack.library import textattack, tuned
+from floodingx_ext.robustness._attacks.textattack.recipes import build_attack
+from floodingx_ext.robustness._attacks.textattack.search import attack_text
+from floodingx_ext.robustness._victims.victim import Victim, output_indices
 
 CPU = torch.device("cpu")
 

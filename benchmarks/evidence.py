@@ -17,10 +17,10 @@ from benchmarks.timing import markdown_table
 from floodingx_ext._cli import main as floodingx
 from floodingx_ext._edits import Edit, words
 from floodingx_ext.robustness import compare
-from floodingx_ext.robustness._attack_folder import AttackFolder
-from floodingx_ext.robustness._metrics import formatted, paired_difference
+from floodingx_ext.robustness._attacks.folder import AttackFolder
+from floodingx_ext.robustness._judging.metrics import formatted, paired_difference
 from floodingx_ext.robustness._verdict.sweep import Sweep
-from floodingx_ext.robustness._victim import Victim
+from floodingx_ext.robustness._victims.victim import Victim
 
 RESULTS = Path(__file__).parent / "results" / "evidence.json"
 SEEDS = (1, 2, 3)

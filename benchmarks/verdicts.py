@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy
 
-from floodingx_ext.robustness._judge import easier_classes, loses_beyond_doubt, outcome_of
-from floodingx_ext.robustness._metrics import paired_difference
-from floodingx_ext.robustness._targets import class_quota
+from floodingx_ext.robustness._attacks.targets import class_quota
+from floodingx_ext.robustness._judging.comparison import loses_beyond_doubt
+from floodingx_ext.robustness._judging.judge import easier_classes, outcome_of
+from floodingx_ext.robustness._judging.metrics import paired_difference
 
 _ACCURACY, _GATED_ACCURACY = 0.45, 0.7
 _SHARE_REDRAWN = 0.25  # so that two models differ on about one example in nine

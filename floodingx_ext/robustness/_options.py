@@ -17,7 +17,7 @@ from floodingx_ext.finetune._train import (
     Settings,
     WordNetKeywords,
 )
-from floodingx_ext.robustness._attacks import ATTACKS, EXACT, AttackSettings, ResourcePaths
+from floodingx_ext.robustness._attacks.kinds import ATTACKS, EXACT, AttackSettings, ResourcePaths
 
 _Folder: TypeAlias = str | os.PathLike[str] | None
 Names: TypeAlias = str | Sequence[str] | None

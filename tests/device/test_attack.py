@@ -10,8 +10,8 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
 from floodingx_ext.robustness import attack
-from floodingx_ext.robustness._attacks import SUBSTITUTES
-from floodingx_ext.robustness._victim import Victim
+from floodingx_ext.robustness._attacks.kinds import SUBSTITUTES
+from floodingx_ext.robustness._victims.victim import Victim
 from tests.device.helpers import readme_commands
 from tests.device.test_train import test_a_ready_mask_changes_no_logit, test_a_step_waits_once  # noqa: F401
 from tests.finetune.helpers import write_rows

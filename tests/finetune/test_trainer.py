@@ -16,7 +16,7 @@ from tests.training.test_processes import launch, leave
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
-from floodingx_ext.finetune import FloodingTrainer
+from floodingx_ext.finetune import FloodingTrainer  # noqa: E402
 from floodingx_ext.finetune._trainer import _shared_among_replicas  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:FloodingTrainer takes the mean")]

@@ -13,9 +13,9 @@ import pytest
 import torch
 import transformers
 
-from floodingx_ext.robustness._attack_folder import AttackFolder
-from floodingx_ext.robustness._attacks import ATTACKS, EXACT
-from floodingx_ext.robustness._warnings import warnings_on
+from floodingx_ext.robustness._attacks.folder import AttackFolder
+from floodingx_ext.robustness._attacks.kinds import ATTACKS, EXACT
+from floodingx_ext.robustness._victims.warnings import warnings_on
 from tests.finetune.helpers import VOCABULARY, make_rows, result_of, save_tokenizer, write_rows
 from tests.finetune.test_resume import Killed, at_call, die
 from tests.reference import ROOT
@@ -274,7 +274,7 @@ def test_a_stored_attack_with_version_1_of_the_edits_is_kept_apart(
 
 
 def test_an_attack_leaves_the_callers_state(attack):
-    from floodingx_ext.robustness._textattack.library import textattack
+    from floodingx_ext.robustness._attacks.textattack.library import textattack
 
     def state():
         generators = (

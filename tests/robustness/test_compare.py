@@ -16,12 +16,12 @@ from benchmarks.verdicts import failed_gates, false_verdicts
 from floodingx_ext.finetune import train
 from floodingx_ext.finetune._train.learner import Learner
 from floodingx_ext.robustness import attack, compare
-from floodingx_ext.robustness._attack_folder import AttackFolder
-from floodingx_ext.robustness._attack_run import AttackRun
-from floodingx_ext.robustness._attacked import AttackedModel, StoredAttack
+from floodingx_ext.robustness._attacks.folder import AttackFolder
+from floodingx_ext.robustness._attacks.run import AttackRun
 from floodingx_ext.robustness._changes import changed_words
-from floodingx_ext.robustness._judge import judge
-from floodingx_ext.robustness._metrics import (
+from floodingx_ext.robustness._judging.attacked import AttackedModel, StoredAttack
+from floodingx_ext.robustness._judging.judge import judge
+from floodingx_ext.robustness._judging.metrics import (
     calibration_error,
     examples_to_settle,
     paired_difference,

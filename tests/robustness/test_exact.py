@@ -19,8 +19,8 @@ from sklearn.svm import LinearSVC
 from floodingx_ext import _edits
 from floodingx_ext.__main__ import main
 from floodingx_ext.robustness import attack, compare
-from floodingx_ext.robustness._attack_folder import AttackFolder
-from floodingx_ext.robustness._victim import Victim
+from floodingx_ext.robustness._attacks.folder import AttackFolder
+from floodingx_ext.robustness._victims.victim import Victim
 from tests.finetune.helpers import SIZES, VOCABULARY, make_rows, save_tokenizer, write_rows
 from tests.reference import run_python
 from tests.robustness.test_compare import ROWS, WordSums, options, tokenizer  # noqa: F401

@@ -9,7 +9,7 @@ from scipy import stats
 
 from floodingx_ext.finetune import train
 from floodingx_ext.robustness import attack, compare
-from floodingx_ext.robustness._attack_folder import AttackFolder
+from floodingx_ext.robustness._attacks.folder import AttackFolder
 from tests.finetune.helpers import make_rows, write_rows
 from tests.robustness.test_compare import options  # noqa: F401
 from tests.robustness.test_exact import frame, numbered

@@ -11,17 +11,17 @@ import torch
 from scipy import stats
 
 from floodingx_ext.data._examples import Examples
-from floodingx_ext.robustness import _metrics
-from floodingx_ext.robustness._attack_folder import AttackFolder
-from floodingx_ext.robustness._attack_run import AttackRun
-from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
-from floodingx_ext.robustness._resources import Resources
-from floodingx_ext.robustness._targets import make_targets
-from floodingx_ext.robustness._textattack import parts
-from floodingx_ext.robustness._textattack.library import textattack
-from floodingx_ext.robustness._textattack.recipes import RECIPES, build_attack
-from floodingx_ext.robustness._textattack.search import attack_text
-from floodingx_ext.robustness._victim import Victim
+from floodingx_ext.robustness._judging import metrics as _metrics
+from floodingx_ext.robustness._attacks.folder import AttackFolder
+from floodingx_ext.robustness._attacks.kinds import AttackSettings, ResourcePaths
+from floodingx_ext.robustness._attacks.resources import Resources
+from floodingx_ext.robustness._attacks.run import AttackRun
+from floodingx_ext.robustness._attacks.targets import make_targets
+from floodingx_ext.robustness._attacks.textattack import parts
+from floodingx_ext.robustness._attacks.textattack.library import textattack
+from floodingx_ext.robustness._attacks.textattack.recipes import RECIPES, build_attack
+from floodingx_ext.robustness._attacks.textattack.search import attack_text
+from floodingx_ext.robustness._victims.victim import Victim
 from tests.finetune.helpers import make_rows
 
 CPU = torch.device("cpu")

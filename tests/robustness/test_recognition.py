@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 
 from floodingx_ext import _edits
-from floodingx_ext.robustness._exact import EveryEdit
+from floodingx_ext.robustness._attacks.exact import EveryEdit
 from tests.finetune.test_resume import Killed, at_call, die
 from tests.robustness.test_victims import (  # noqa: F401
     COUNTED,

@@ -9,7 +9,7 @@ import pytest
 from floodingx_ext.finetune import find_level, train
 from floodingx_ext.finetune._train.learner import Learner
 from floodingx_ext.robustness import compare
-from floodingx_ext.robustness._attack_folder import AttackFolder
+from floodingx_ext.robustness._attacks.folder import AttackFolder
 from floodingx_ext.robustness._verdict.figure import draw_sweep
 from tests.finetune.helpers import assert_same_run
 from tests.finetune.test_resume import Killed, at_call, die

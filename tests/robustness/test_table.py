@@ -10,8 +10,8 @@ import pytest
 from scipy import stats
 
 from floodingx_ext.robustness import _pages
-from floodingx_ext.robustness._attack_run import AttackRun
-from floodingx_ext.robustness._metrics import paired_difference
+from floodingx_ext.robustness._attacks.run import AttackRun
+from floodingx_ext.robustness._judging.metrics import paired_difference
 from floodingx_ext.robustness._table.command import TABLE, table_plans
 from tests.finetune.helpers import make_rows, result_of, write_rows
 from tests.finetune.test_resume import Killed, at_call, die

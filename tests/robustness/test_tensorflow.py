@@ -5,9 +5,9 @@ import importlib.util
 import pytest
 import torch
 
-from floodingx_ext.robustness._attack_folder import AttackFolder
-from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
-from floodingx_ext.robustness._resources import Resources
+from floodingx_ext.robustness._attacks.folder import AttackFolder
+from floodingx_ext.robustness._attacks.kinds import AttackSettings, ResourcePaths
+from floodingx_ext.robustness._attacks.resources import Resources
 from tests.finetune.helpers import write_rows
 from tests.reference import run_python
 from tests.robustness import stand_ins

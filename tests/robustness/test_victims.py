@@ -23,9 +23,9 @@ from sklearn.svm import SVC, LinearSVC, NuSVC
 from floodingx_ext import _edits
 from floodingx_ext.data import read_examples
 from floodingx_ext.robustness import attack
-from floodingx_ext.robustness._attack_folder import AttackFolder
-from floodingx_ext.robustness._targets import make_targets
-from floodingx_ext.robustness._victim import Victim
+from floodingx_ext.robustness._attacks.folder import AttackFolder
+from floodingx_ext.robustness._attacks.targets import make_targets
+from floodingx_ext.robustness._victims.victim import Victim
 from tests.finetune.helpers import FILLER, VOCABULARY, make_rows
 from tests.finetune.test_end_tokens import save_encoder_decoder
 

@@ -11,10 +11,10 @@ from floodingx_ext._runs import OutputFolder
 from floodingx_ext._utils import header
 from floodingx_ext.data import DATASETS
 from floodingx_ext.finetune._train import FIRST_RUN, TWO_RUNS, StoredRun
-from floodingx_ext.robustness._attack_folder import read_model
-from floodingx_ext.robustness._attacked import AttackedModel
-from floodingx_ext.robustness._attacks import ATTACKS
+from floodingx_ext.robustness._attacks.folder import read_model
+from floodingx_ext.robustness._attacks.kinds import ATTACKS
 from floodingx_ext.robustness._grid.recipes import Recipe
+from floodingx_ext.robustness._judging.attacked import AttackedModel
 
 MODEL = "model"
 _MARKER = "table.json"

@@ -9,13 +9,13 @@ from typing import Any
 
 from floodingx_ext._runs import RESULT, FolderInUseError, Processes, RunOptions, choose_device
 from floodingx_ext.finetune._train import FIRST_RUN, StoredRun, run_search, run_training
-from floodingx_ext.robustness._attack_run import AttackRun, why_no_figure
-from floodingx_ext.robustness._attacks import AttackSettings, ResourcePaths
+from floodingx_ext.robustness._attacks.kinds import AttackSettings, ResourcePaths
+from floodingx_ext.robustness._attacks.resources import Resources
+from floodingx_ext.robustness._attacks.run import AttackRun, why_no_figure
+from floodingx_ext.robustness._attacks.targets import Targets
 from floodingx_ext.robustness._grid.folder import MODEL, failure_file, has_separate_search
 from floodingx_ext.robustness._grid.tasks import PlannedModel, time_left
-from floodingx_ext.robustness._resources import Resources
-from floodingx_ext.robustness._targets import Targets
-from floodingx_ext.robustness._victim import Victim
+from floodingx_ext.robustness._victims.victim import Victim
 
 
 def one_process(command: str, run: RunOptions) -> Processes:

@@ -16,12 +16,12 @@ from floodingx_ext.finetune._train import (
     split_rules,
     stored_rule,
 )
-from floodingx_ext.robustness._attacks import AttackSettings
+from floodingx_ext.robustness._attacks.kinds import AttackSettings
+from floodingx_ext.robustness._attacks.targets import Targets, known_training_texts, make_targets
 from floodingx_ext.robustness._grid.folder import MODEL
 from floodingx_ext.robustness._grid.recipes import PLAIN, Recipe
 from floodingx_ext.robustness._grid.tasks import PlannedModel, Training
 from floodingx_ext.robustness._options import AttackPlan, TrainingPlan, attack_settings
-from floodingx_ext.robustness._targets import Targets, known_training_texts, make_targets
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,13 +11,13 @@ from tqdm import tqdm
 
 from floodingx_ext.data import Splits
 from floodingx_ext.finetune._train import Settings, SharedSearch, StoredRun
-from floodingx_ext.robustness._attack_folder import AttackFolder, read_model
-from floodingx_ext.robustness._attacked import AttackedModel
-from floodingx_ext.robustness._attacks import ATTACKS, AttackSettings
+from floodingx_ext.robustness._attacks.folder import AttackFolder, read_model
+from floodingx_ext.robustness._attacks.kinds import ATTACKS, AttackSettings
+from floodingx_ext.robustness._attacks.targets import Targets
 from floodingx_ext.robustness._grid.folder import MODEL, seconds_lent
 from floodingx_ext.robustness._grid.recipes import Recipe
-from floodingx_ext.robustness._targets import Targets
-from floodingx_ext.robustness._victim import Victim, is_saved
+from floodingx_ext.robustness._judging.attacked import AttackedModel
+from floodingx_ext.robustness._victims.victim import Victim, is_saved
 
 
 class Task(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 from floodingx_ext._options import Parsed, Signature, one_of, option, options_of
 from floodingx_ext._runs import PlaceKeywords, RunOptions, as_a_guest
 from floodingx_ext.data import DATASETS, DataSource, ReadKeywords, ReadOptions, SampleKeywords
-from floodingx_ext.robustness._attacks import ResourcePaths
+from floodingx_ext.robustness._attacks.kinds import ResourcePaths
 from floodingx_ext.robustness._grid import MODEL, DataPlan, Grid, claim, one_process
 from floodingx_ext.robustness._options import (
     AUTO,

@@ -10,9 +10,9 @@ from typing import Any
 
 from floodingx_ext import _edits
 from floodingx_ext._runs import OutputFolder
-from floodingx_ext.robustness._attacks import ATTACKS
+from floodingx_ext.robustness._attacks.kinds import ATTACKS
 from floodingx_ext.robustness._grid import MODEL, Run, read_runs, writing_to
-from floodingx_ext.robustness._metrics import OUTCOMES, TITLES, formatted, summarise
+from floodingx_ext.robustness._judging.metrics import OUTCOMES, TITLES, formatted, summarise
 from floodingx_ext.robustness._pages import as_csv, as_latex, markdown_table
 from floodingx_ext.robustness._table.gains import gains_markdown
 from floodingx_ext.robustness._table.pools import pool_title, pools

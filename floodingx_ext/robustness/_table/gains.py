@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from floodingx_ext.robustness._attacked import CLEAN
-from floodingx_ext.robustness._attacks import ATTACKS
+from floodingx_ext.robustness._attacks.kinds import ATTACKS
 from floodingx_ext.robustness._grid import PLAIN, Run
-from floodingx_ext.robustness._judge import Pair, differences, objections, outcome_of
-from floodingx_ext.robustness._metrics import TITLES, formatted, paired_difference
+from floodingx_ext.robustness._judging.attacked import CLEAN
+from floodingx_ext.robustness._judging.judge import Pair, differences, objections, outcome_of
+from floodingx_ext.robustness._judging.metrics import TITLES, formatted, paired_difference
 from floodingx_ext.robustness._pages import markdown_table
 from floodingx_ext.robustness._table.pools import pool_title, pools
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from floodingx_ext.finetune._train import TWO_RUNS
-from floodingx_ext.robustness._attacks import SUBSTITUTES
+from floodingx_ext.robustness._attacks.kinds import SUBSTITUTES
 
 PAPER_DATASETS = ("imdb", "ag_news", "sst2", "qnli", "mrpc")
 _BASELINES = ("plain", "pgd", "freelb", "tavat", "infobert")

@@ -15,10 +15,10 @@ from floodingx_ext.finetune._train import (
     base_model_of,
     source_of,
 )
-from floodingx_ext.robustness._attacked import AttackedModel
-from floodingx_ext.robustness._attacks import EXACT
-from floodingx_ext.robustness._gates import Gates
-from floodingx_ext.robustness._judge import Comparison
+from floodingx_ext.robustness._attacks.kinds import EXACT
+from floodingx_ext.robustness._judging.attacked import AttackedModel
+from floodingx_ext.robustness._judging.comparison import Comparison
+from floodingx_ext.robustness._judging.gates import Gates
 from floodingx_ext.robustness._options import AUTO, AttackPlan, TrainingPlan
 
 _ENOUGH_SEEDS = 3

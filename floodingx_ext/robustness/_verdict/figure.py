@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from floodingx_ext._flooding import draw_accordance, draw_losses
-from floodingx_ext.robustness._attacked import CLEAN, EVERY_EDIT, STAGE_TITLES
+from floodingx_ext.robustness._judging.attacked import CLEAN, EVERY_EDIT, STAGE_TITLES
 from floodingx_ext.robustness._verdict.sweep import Sweep
 
 if TYPE_CHECKING:

@@ -18,7 +18,8 @@ from floodingx_ext.finetune._train import (
     SharedSearch,
     has_base_model,
 )
-from floodingx_ext.robustness._attacks import EXACT
+from floodingx_ext.robustness._attacks.kinds import EXACT
+from floodingx_ext.robustness._attacks.targets import targets_for
 from floodingx_ext.robustness._grid import (
     MODEL,
     PLAIN,
@@ -29,8 +30,7 @@ from floodingx_ext.robustness._grid import (
     read_runs,
 )
 from floodingx_ext.robustness._options import AttackPlan, TrainingPlan, attack_settings
-from floodingx_ext.robustness._targets import targets_for
-from floodingx_ext.robustness._victim import check_model_source, is_saved
+from floodingx_ext.robustness._victims.victim import check_model_source, is_saved
 
 _FOR_TRAINING = {*options_of(TrainingPlan), *options_of(Settings), *SplitKeywords.__annotations__}
 _FOR_TRAINING -= {*DataKeywords.__annotations__}

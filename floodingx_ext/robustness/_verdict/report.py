@@ -13,18 +13,19 @@ from typing import Any, NamedTuple
 from floodingx_ext._runs import OutputFolder
 from floodingx_ext._utils import header
 from floodingx_ext.data import Examples, shown
-from floodingx_ext.robustness._attacked import (
+from floodingx_ext.robustness._attacks.kinds import ATTACKS, EXACT
+from floodingx_ext.robustness._changes import marked_as_text
+from floodingx_ext.robustness._judging.attacked import (
     CLEAN,
     EVERY_EDIT,
     STAGE_TITLES,
     WORST,
     AttackedModel,
 )
-from floodingx_ext.robustness._attacks import ATTACKS, EXACT
-from floodingx_ext.robustness._changes import marked_as_text
-from floodingx_ext.robustness._classes import ClassFigures
-from floodingx_ext.robustness._judge import Comparison, Pair
-from floodingx_ext.robustness._metrics import formatted
+from floodingx_ext.robustness._judging.classes import ClassFigures
+from floodingx_ext.robustness._judging.comparison import Comparison
+from floodingx_ext.robustness._judging.judge import Pair
+from floodingx_ext.robustness._judging.metrics import formatted
 from floodingx_ext.robustness._pages import render, text_table
 from floodingx_ext.robustness._verdict.figure import draw_sweep
 from floodingx_ext.robustness._verdict.sweep import Sweep

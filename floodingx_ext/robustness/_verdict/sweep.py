@@ -5,13 +5,13 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from floodingx_ext.robustness._attacked import CLEAN, EVERY_EDIT, AttackedModel
-from floodingx_ext.robustness._attacks import EXACT
+from floodingx_ext.robustness._attacks.kinds import EXACT
+from floodingx_ext.robustness._attacks.targets import Targets
 from floodingx_ext.robustness._grid import PLAIN, DataPlan, Grid, PlannedModel
-from floodingx_ext.robustness._judge import differences
-from floodingx_ext.robustness._metrics import formatted, paired_difference, percentage
+from floodingx_ext.robustness._judging.attacked import CLEAN, EVERY_EDIT, AttackedModel
+from floodingx_ext.robustness._judging.judge import differences
+from floodingx_ext.robustness._judging.metrics import formatted, paired_difference, percentage
 from floodingx_ext.robustness._options import AUTO, TrainingPlan
-from floodingx_ext.robustness._targets import Targets
 
 _CHOOSING = "choosing"  # the folder, inside a model's, of the attacks on the rows that choose
 _AUTO_LEVELS = 4

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from floodingx_ext.robustness._attacked import CLEAN, MARGIN, AttackedModel
+from floodingx_ext.robustness._attacks.outcomes import Texts
+from floodingx_ext.robustness._attacks.targets import Targets
 from floodingx_ext.robustness._changes import changed_share
-from floodingx_ext.robustness._metrics import calibration_error
-from floodingx_ext.robustness._outcomes import Texts
-from floodingx_ext.robustness._targets import Targets
-from floodingx_ext.robustness._victim import Victim, output_indices
+from floodingx_ext.robustness._judging.attacked import CLEAN, MARGIN, AttackedModel
+from floodingx_ext.robustness._judging.metrics import calibration_error
+from floodingx_ext.robustness._victims.victim import Victim, output_indices
 
 
 def pooled_texts(

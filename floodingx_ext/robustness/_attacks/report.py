@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from floodingx_ext.data import shown
-from floodingx_ext.robustness._attacked import CLEAN, STAGE_TITLES
-from floodingx_ext.robustness._attacks import ATTACKS, EXACT
-from floodingx_ext.robustness._classes import ClassFigures, extra_rows_note
-from floodingx_ext.robustness._metrics import MEANINGS, OUTCOMES, TITLES, formatted
+from floodingx_ext.robustness._attacks.kinds import ATTACKS, EXACT
+from floodingx_ext.robustness._judging.attacked import CLEAN, STAGE_TITLES
+from floodingx_ext.robustness._judging.classes import ClassFigures, extra_rows_note
+from floodingx_ext.robustness._judging.metrics import MEANINGS, OUTCOMES, TITLES, formatted
 from floodingx_ext.robustness._pages import as_csv, render, text_table
 
 Record = Mapping[str, Any]

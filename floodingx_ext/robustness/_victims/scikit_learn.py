@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from floodingx_ext.data import Examples, shown
-from floodingx_ext.robustness._callables import (
+from floodingx_ext.robustness._attacks.outcomes import Texts
+from floodingx_ext.robustness._victims.callables import (
     LEAST_PROBABILITY,
     CalledScorer,
     as_inputs,
     sample_of,
 )
-from floodingx_ext.robustness._outcomes import Texts
 
 _Container = Callable[[Sequence[Texts]], Any]
 

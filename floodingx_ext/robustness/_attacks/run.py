@@ -10,21 +10,25 @@ from typing import TYPE_CHECKING, Any
 
 from floodingx_ext import _edits
 from floodingx_ext._runs import Progress, versions
-from floodingx_ext.robustness._attack_folder import AttackFolder
-from floodingx_ext.robustness._attacked import TRAINED_ON_ITS_EDITS, AttackedModel, StoredAttack
-from floodingx_ext.robustness._attacks import ATTACKS, EXACT, AttackSettings
-from floodingx_ext.robustness._classes import class_figures
-from floodingx_ext.robustness._exact import EveryEdit
-from floodingx_ext.robustness._metrics import summarise
-from floodingx_ext.robustness._outcomes import Example, Outcome
-from floodingx_ext.robustness._recognition import Recognition, probe_of
-from floodingx_ext.robustness._resources import Resources
-from floodingx_ext.robustness._targets import BOTH, Targets
-from floodingx_ext.robustness._victim import Victim, output_indices
-from floodingx_ext.robustness._warnings import warnings_on
+from floodingx_ext.robustness._attacks.exact import EveryEdit
+from floodingx_ext.robustness._attacks.folder import AttackFolder
+from floodingx_ext.robustness._attacks.kinds import ATTACKS, EXACT, AttackSettings
+from floodingx_ext.robustness._attacks.outcomes import Example, Outcome
+from floodingx_ext.robustness._attacks.recognition import Recognition, probe_of
+from floodingx_ext.robustness._attacks.resources import Resources
+from floodingx_ext.robustness._attacks.targets import BOTH, Targets
+from floodingx_ext.robustness._judging.attacked import (
+    TRAINED_ON_ITS_EDITS,
+    AttackedModel,
+    StoredAttack,
+)
+from floodingx_ext.robustness._judging.classes import class_figures
+from floodingx_ext.robustness._judging.metrics import summarise
+from floodingx_ext.robustness._victims.victim import Victim, output_indices
+from floodingx_ext.robustness._victims.warnings import warnings_on
 
 if TYPE_CHECKING:
-    from floodingx_ext.robustness._textattack import Search
+    from floodingx_ext.robustness._attacks.textattack import Search
 
 _ROWS_TO_CHECK = (200, 1000)  # a warning on the first must hold on the second
 _LEAST_SHARE_WITH_EDITS = 0.25
@@ -36,7 +40,7 @@ def _attacker(
 ) -> "EveryEdit | Search":
     if settings.attack in EXACT:
         return EveryEdit(settings.attack, resources, targets.column)
-    from floodingx_ext.robustness._textattack import Search
+    from floodingx_ext.robustness._attacks.textattack import Search
 
     return Search(settings, resources, targets.column)
 

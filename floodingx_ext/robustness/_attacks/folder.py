@@ -9,9 +9,9 @@ from typing import Any
 from floodingx_ext._runs import RESULT, SETTINGS, OutputFolder
 from floodingx_ext._utils import header
 from floodingx_ext.finetune._train import StoredRun, reversed_steps
-from floodingx_ext.robustness import _report
-from floodingx_ext.robustness._attacked import AttackedModel, StoredAttack
-from floodingx_ext.robustness._attacks import ATTACKS
+from floodingx_ext.robustness._attacks import report
+from floodingx_ext.robustness._attacks.kinds import ATTACKS
+from floodingx_ext.robustness._judging.attacked import AttackedModel, StoredAttack
 
 RECORDS, SPREADSHEET, PAGE = "examples.jsonl", "examples.csv", "report.html"
 
@@ -103,9 +103,9 @@ class AttackFolder(OutputFolder):
         def write(staging: Path) -> None:
             lines = (json.dumps(record) + "\n" for record in (*records, *unused))
             (staging / RECORDS).write_bytes("".join(lines).encode())
-            page = _report.page(self._description, result, records)
+            page = report.page(self._description, result, records)
             (staging / PAGE).write_bytes(page.encode(errors="replace"))
-            (staging / SPREADSHEET).write_bytes(_report.spreadsheet(records).encode())
+            (staging / SPREADSHEET).write_bytes(report.spreadsheet(records).encode())
 
         self.write_files(write)
         self.write_json(RESULT, {**header("AttackResult", 1), **result})

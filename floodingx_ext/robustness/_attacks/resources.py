@@ -11,7 +11,12 @@ import torch
 
 from floodingx_ext._edits import GET_WORDNET, WordNet, find_wordnet
 from floodingx_ext._utils import install_advice
-from floodingx_ext.robustness._attacks import ATTACKS, SUBSTITUTES, AttackSettings, ResourcePaths
+from floodingx_ext.robustness._attacks.kinds import (
+    ATTACKS,
+    SUBSTITUTES,
+    AttackSettings,
+    ResourcePaths,
+)
 
 _USE_ADDRESS = "https://tfhub.dev/google/universal-sentence-encoder"
 _NLTK_NEEDS = {"textfooler": "tagger", "bert-attack": "stopwords", "textbugger": "stopwords"}

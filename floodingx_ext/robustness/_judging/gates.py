@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from floodingx_ext._options import PERCENTAGE, SWITCH, option
-from floodingx_ext.robustness._attacked import NOT_FLOODED
-from floodingx_ext.robustness._judge import Comparison
+from floodingx_ext.robustness._judging.attacked import NOT_FLOODED
+from floodingx_ext.robustness._judging.comparison import Comparison
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,7 @@ from floodingx_ext.data import (
     shown,
 )
 from floodingx_ext.finetune._train import StoredRun, TrainResult
-from floodingx_ext.robustness._attacks import EXACT, AttackSettings
+from floodingx_ext.robustness._attacks.kinds import EXACT, AttackSettings
 from floodingx_ext.robustness._options import AttackPlan
 
 BOTH = "both"

@@ -10,7 +10,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from floodingx_ext.robustness._outcomes import Texts
+from floodingx_ext.robustness._attacks.outcomes import Texts
 
 Function = Callable[[list[Any]], Any]
 

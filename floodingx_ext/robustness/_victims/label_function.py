@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from floodingx_ext.data import Examples, label_key, shown
-from floodingx_ext.robustness._callables import (
+from floodingx_ext.robustness._attacks.outcomes import Texts
+from floodingx_ext.robustness._victims.callables import (
     CalledScorer,
     Function,
     in_calls,
@@ -19,7 +20,6 @@ from floodingx_ext.robustness._callables import (
     sample_of,
     unreadable,
 )
-from floodingx_ext.robustness._outcomes import Texts
 
 NO_CLASS = "(no class of the data)"
 

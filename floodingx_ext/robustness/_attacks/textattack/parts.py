@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from floodingx_ext import _edits
+from floodingx_ext.robustness._attacks.textattack.encoders import Encode, MaskedLM
+from floodingx_ext.robustness._attacks.textattack.library import textattack
 from floodingx_ext.robustness._changes import changed_words
-from floodingx_ext.robustness._textattack.encoders import Encode, MaskedLM
-from floodingx_ext.robustness._textattack.library import textattack
 
 _is_one_word = textattack.shared.utils.is_one_word
 _CONTRACTION = re.compile(r"\b\w+(?:[\u2019\u02bc]\w+)+")

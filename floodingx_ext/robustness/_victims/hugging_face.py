@@ -14,8 +14,8 @@ from torch import Tensor
 
 from floodingx_ext._runs import make_ready, token_limit, tokenized
 from floodingx_ext._utils import to_device
-from floodingx_ext.robustness._callables import NEAR_TIE
-from floodingx_ext.robustness._outcomes import Texts
+from floodingx_ext.robustness._attacks.outcomes import Texts
+from floodingx_ext.robustness._victims.callables import NEAR_TIE
 
 _TOKENS_PER_BATCH = {"cpu": 1024}
 _TOKENS_PER_BATCH_ON_A_GPU = 16384

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from floodingx_ext.robustness._attacked import CLEAN, AttackedModel
-from floodingx_ext.robustness._metrics import percentage
+from floodingx_ext.robustness._judging.attacked import CLEAN, AttackedModel
+from floodingx_ext.robustness._judging.metrics import percentage
 
 # By class: its number of "examples", and an estimate for each of two stages.
 ClassFigures: TypeAlias = dict[str, dict[str, Any]]

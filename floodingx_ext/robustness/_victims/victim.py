@@ -12,7 +12,9 @@ from torch import Tensor
 
 from floodingx_ext.data import Examples, label_key, shown
 from floodingx_ext.finetune._train import StoredRun
-from floodingx_ext.robustness._callables import (
+from floodingx_ext.robustness._attacks.outcomes import Texts
+from floodingx_ext.robustness._attacks.targets import Targets
+from floodingx_ext.robustness._victims.callables import (
     NEAR_TIE,
     CalledScorer,
     FunctionScorer,
@@ -20,12 +22,10 @@ from floodingx_ext.robustness._callables import (
     pipeline_function,
     sample_of,
 )
-from floodingx_ext.robustness._hugging_face import HuggingFaceScorer, copy_of
-from floodingx_ext.robustness._label_function import LabelScorer, is_label
-from floodingx_ext.robustness._outcomes import Texts
-from floodingx_ext.robustness._saved_models import load_saved
-from floodingx_ext.robustness._scikit_learn import ScikitLearnScorer
-from floodingx_ext.robustness._targets import Targets
+from floodingx_ext.robustness._victims.hugging_face import HuggingFaceScorer, copy_of
+from floodingx_ext.robustness._victims.label_function import LabelScorer, is_label
+from floodingx_ext.robustness._victims.saved_models import load_saved
+from floodingx_ext.robustness._victims.scikit_learn import ScikitLearnScorer
 
 _REMEMBERED_BATCHES = 2**17
 

@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 from floodingx_ext import _edits
 from floodingx_ext._edits import Edit
-from floodingx_ext.robustness._outcomes import Example, Outcome, Texts
-from floodingx_ext.robustness._resources import Resources
-from floodingx_ext.robustness._victim import Victim
+from floodingx_ext.robustness._attacks.outcomes import Example, Outcome, Texts
+from floodingx_ext.robustness._attacks.resources import Resources
+from floodingx_ext.robustness._victims.victim import Victim
 
 _FIRST_ROUND, _LONGEST_ROUND = 8, 64  # in edits of each example; most failures come early
 _CHARACTERS_AT_ONCE = 2_000_000  # of edited texts, which bounds the work that a kill can lose

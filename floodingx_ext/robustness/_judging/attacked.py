@@ -5,9 +5,9 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from floodingx_ext.robustness._attacks import ATTACKS, EXACT
-from floodingx_ext.robustness._metrics import RIGHT_AFTER, RIGHT_BEFORE
-from floodingx_ext.robustness._outcomes import Texts
+from floodingx_ext.robustness._attacks.kinds import ATTACKS, EXACT
+from floodingx_ext.robustness._attacks.outcomes import Texts
+from floodingx_ext.robustness._judging.metrics import RIGHT_AFTER, RIGHT_BEFORE
 
 CLEAN, EVERY_EDIT, USUAL, MARGIN, WORST = "clean", "exact", "usual", "margin", "worst"
 STAGE_TITLES = {

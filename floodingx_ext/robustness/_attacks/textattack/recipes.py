@@ -9,10 +9,10 @@ from typing import Any
 
 from floodingx_ext._edits import loose_synonyms
 from floodingx_ext._utils import replaced, require
-from floodingx_ext.robustness._attacks import ATTACKS, AttackSettings
-from floodingx_ext.robustness._resources import Resources
-from floodingx_ext.robustness._textattack import parts
-from floodingx_ext.robustness._textattack.library import textattack
+from floodingx_ext.robustness._attacks.kinds import ATTACKS, AttackSettings
+from floodingx_ext.robustness._attacks.resources import Resources
+from floodingx_ext.robustness._attacks.textattack import parts
+from floodingx_ext.robustness._attacks.textattack.library import textattack
 
 RECIPES = {
     "textfooler": textattack.attack_recipes.TextFoolerJin2019,

@@ -13,12 +13,15 @@ from floodingx_ext._options import Signature
 from floodingx_ext._runs import RunKeywords, RunOptions, as_a_guest, choose_device
 from floodingx_ext._utils import header
 from floodingx_ext.data import DataKeywords, DataSource
-from floodingx_ext.robustness._attack_folder import PAGE, read_model
-from floodingx_ext.robustness._attack_run import AttackRun, attacks_for, with_figures
-from floodingx_ext.robustness._attacked import EVERY_EDIT, STAGE_TITLES, WORST
-from floodingx_ext.robustness._attacks import EXACT, ResourcePaths
-from floodingx_ext.robustness._classes import ClassFigures, class_figures, extra_rows_note
-from floodingx_ext.robustness._gates import GATE_SECTIONS, Gates
+from floodingx_ext.robustness._attacks.folder import PAGE, read_model
+from floodingx_ext.robustness._attacks.kinds import EXACT, ResourcePaths
+from floodingx_ext.robustness._attacks.report import class_table, headline, summary
+from floodingx_ext.robustness._attacks.resources import Resources
+from floodingx_ext.robustness._attacks.run import AttackRun, attacks_for, with_figures
+from floodingx_ext.robustness._attacks.targets import targets_for
+from floodingx_ext.robustness._judging.attacked import EVERY_EDIT, STAGE_TITLES, WORST
+from floodingx_ext.robustness._judging.classes import ClassFigures, class_figures, extra_rows_note
+from floodingx_ext.robustness._judging.gates import GATE_SECTIONS, Gates
 from floodingx_ext.robustness._options import (
     ATTACK_SECTIONS,
     AttackingKeywords,
@@ -29,10 +32,7 @@ from floodingx_ext.robustness._options import (
     usable_attacks,
 )
 from floodingx_ext.robustness._pages import render, text_table
-from floodingx_ext.robustness._report import class_table, headline, summary
-from floodingx_ext.robustness._resources import Resources
-from floodingx_ext.robustness._targets import targets_for
-from floodingx_ext.robustness._victim import Victim, check_model_source, output_indices
+from floodingx_ext.robustness._victims.victim import Victim, check_model_source, output_indices
 
 
 class AttackKeywords(AttackingKeywords, DataKeywords, RunKeywords, total=False):

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy
 
-from floodingx_ext.robustness._attacks import AttackSettings
-from floodingx_ext.robustness._outcomes import Example, Outcome, Texts
-from floodingx_ext.robustness._resources import Resources
-from floodingx_ext.robustness._textattack.library import textattack, tuned
-from floodingx_ext.robustness._textattack.recipes import build_attack
-from floodingx_ext.robustness._victim import Victim
+from floodingx_ext.robustness._attacks.kinds import AttackSettings
+from floodingx_ext.robustness._attacks.outcomes import Example, Outcome, Texts
+from floodingx_ext.robustness._attacks.resources import Resources
+from floodingx_ext.robustness._attacks.textattack.library import textattack, tuned
+from floodingx_ext.robustness._attacks.textattack.recipes import build_attack
+from floodingx_ext.robustness._victims.victim import Victim
 
 _MARKER = textattack.shared.AttackedText.SPLIT_TOKEN
 _OUTCOMES = {"SuccessfulAttackResult": "succeeded", "SkippedAttackResult": "skipped"}

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from floodingx_ext import _edits
-from floodingx_ext.robustness._callables import sample_of
-from floodingx_ext.robustness._outcomes import Example, Outcome, Texts
-from floodingx_ext.robustness._targets import Targets
-from floodingx_ext.robustness._victim import Victim
+from floodingx_ext.robustness._attacks.outcomes import Example, Outcome, Texts
+from floodingx_ext.robustness._attacks.targets import Targets
+from floodingx_ext.robustness._victims.callables import sample_of
+from floodingx_ext.robustness._victims.victim import Victim
 
 Record = Mapping[str, Any]
 

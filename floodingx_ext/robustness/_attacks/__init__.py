@@ -1,0 +1,1 @@
+"""The attacks, and ``attack``, which runs them on one model."""

@@ -1,0 +1,1 @@
+"""Turns the records of attacks into figures, comparisons and gates."""
