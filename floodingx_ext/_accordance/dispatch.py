@@ -52,7 +52,7 @@ def _run(
     if not allows_aliases:
         refuse_aliased(aliased)
     if history:
-        warn_of_history()
+        refuse_history()
     return result
 
 
@@ -61,7 +61,7 @@ def one_sum(gradients: Gradients, weights: Tensor) -> list[Tensor | None] | None
     kernels = Kernels(gradients)
     entries: list[Tensor | None] | None = _attempt(kernels, lambda k: k.new_sums(weights, None))
     if entries is not None and (kernels.has_history or has_history(weights)):
-        warn_of_history()
+        refuse_history()
     return entries
 
 
@@ -119,12 +119,12 @@ def has_history(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and tensor.requires_grad and not tensor.is_leaf
 
 
-def warn_of_history() -> None:
+def refuse_history() -> None:
     if torch.is_grad_enabled():
-        warn_caller(
-            "The input has autograd history, but the result will have none, so a loss that uses "
-            "it learns nothing from it. Pass differentiable=True to train on it, or call under "
-            "torch.no_grad() to only measure."
+        raise ValueError(
+            "The input has autograd history, but the result would have none, so a loss that uses "
+            "it would learn nothing from it. Pass differentiable=True to train on it, or call "
+            "under torch.no_grad() to only measure."
         )
 
 

@@ -213,7 +213,7 @@ def _combine(gradients: Gradients, weights: Weights, differentiable: bool) -> An
     if not (differentiable or torch.compiler.is_compiling()):
         entries = dispatch.one_sum(gradients, row)
     if entries is None:
-        entries = _entries_of_sum(gradients, row, differentiable, warns=True)
+        entries = _entries_of_sum(gradients, row, differentiable, refuses=True)
     if gradients.keys is None:
         return entries[0]
     is_list = isinstance(gradients.keys, range)
@@ -228,7 +228,7 @@ def _add_to(
         return dot_grad.add_on_all_ranks(gradients, row, add_to, process_group)
     parameters = destination.parameters_for(gradients, add_to, destination.parameters_in(add_to))
     stepped = destination.checked(gradients, parameters)
-    steps = _entries_of_sum(gradients, row, differentiable=False, warns=False)
+    steps = _entries_of_sum(gradients, row, differentiable=False, refuses=False)
     for parameter, step in zip(stepped, steps, strict=True):
         if parameter is not None:
             dot_grad.accumulate(parameter, step)
@@ -240,11 +240,11 @@ def _row_of(weights: Weights, gradients: Gradients) -> Tensor:
 
 
 def _entries_of_sum(
-    gradients: Gradients, row: Tensor, differentiable: bool, *, warns: bool
+    gradients: Gradients, row: Tensor, differentiable: bool, *, refuses: bool
 ) -> list[Any]:
     tensors, slots = flattened(gradients)
     wanted = slots.for_one_sum()
-    results = _one_sum([row, *tensors], slots, wanted, differentiable, warns=warns)
+    results = _one_sum([row, *tensors], slots, wanted, differentiable, refuses=refuses)
     if differentiable:
         _check_history(results[0], "grads and weights")
     entries: list[Any] = [None] * gradients.parameters
@@ -254,17 +254,17 @@ def _entries_of_sum(
 
 
 def _one_sum(
-    inputs: list[Tensor], slots: Slots, wanted: Slots, differentiable: bool, *, warns: bool
+    inputs: list[Tensor], slots: Slots, wanted: Slots, differentiable: bool, *, refuses: bool
 ) -> Sequence[Tensor]:
     """``inputs`` are the weights and then the gradients' tensors."""
     if torch.compiler.is_compiling():
         operators = _operators()
-        row, *tensors = inputs if differentiable else operators.detached(inputs, warns=warns)
+        row, *tensors = inputs if differentiable else operators.detached(inputs, refuses=refuses)
         fields = operators.fields(slots)
         return list(operators.combine_with_history(tensors, *fields, row, wanted.places))
     if differentiable:
         return EAGER.combine(inputs[1:], slots, inputs[0], wanted)
     if torch.is_grad_enabled() and any(map(dispatch.has_history, inputs)):
-        dispatch.warn_of_history()
+        dispatch.refuse_history()
     with torch.no_grad():
         return sums.weighted_sums(slots.filled(inputs[1:]), inputs[0], wanted)

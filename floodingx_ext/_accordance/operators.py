@@ -131,13 +131,7 @@ def combine_with_history(tensors: list[Tensor], *options: Any) -> list[Tensor]:
     return list(_TRACED.combine(tensors, _slots(*given), weights, outputs))
 
 
-# So that it runs, once, while the call is traced.
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _warn_of_history() -> None:
-    dispatch.warn_of_history()
-
-
-def detached(tensors: Sequence[Tensor], *, warns: bool = True) -> list[Tensor]:
-    if warns and torch.is_grad_enabled() and any(map(dispatch.has_history, tensors)):
-        _warn_of_history()
+def detached(tensors: Sequence[Tensor], *, refuses: bool = True) -> list[Tensor]:
+    if refuses and torch.is_grad_enabled() and any(map(dispatch.has_history, tensors)):
+        dispatch.refuse_history()
     return [tensor.detach() for tensor in tensors]

@@ -64,12 +64,14 @@ def test_add_to_traces_whole():
         assert_near(model.weight.grad, calls * (grads[0][0] - grads[1][0]))
 
 
-def test_a_traced_call_warns_of_dropped_history_once():
-    measure, flat = whole(lambda x: gram(x * 2)), torch.ones(2, 3, requires_grad=True)
-    with pytest.warns(UserWarning, match="differentiable=True") as caught:
-        results = [measure(flat), measure(flat)]
-    assert len(caught) == 1
-    assert not results[0].requires_grad
+def test_a_traced_call_refuses_to_drop_history():
+    flat = torch.ones(2, 3, requires_grad=True)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="differentiable=True"):
+        whole(lambda x: gram(x * 2))(flat)
+    with pytest.raises(ValueError, match="differentiable=True"):
+        torch.compile(lambda x: gram(x * 2), backend=COMPILER)(flat)
+    with torch.no_grad():
+        assert whole(lambda x: gram(x * 2))(flat).tolist() == [[12, 12], [12, 12]]
 
 
 @pytest.mark.parametrize("is_stacked", [False, True])

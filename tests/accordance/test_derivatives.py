@@ -1,6 +1,5 @@
 """differentiable=True, against finite differences and against autograd on the definition."""
 
-import warnings
 
 import pytest
 import torch
@@ -122,17 +121,14 @@ def test_accordance_inside_torch_func_grad():
 @pytest.mark.parametrize(
     "function", [gram, cosine_matrix, FUNCTIONS["batched"], lambda x: combine(x, [1] * 4)[0]]
 )
-def test_dropping_history_draws_one_warning(function, path):
+def test_dropping_history_is_refused(function, path):
     leaf = torch.randn(4, 6, requires_grad=True)
     rows = [[row if path == "native" else row[::2]] for row in (*leaf.detach()[:3], leaf[3])]
-    with pytest.warns(UserWarning, match="differentiable=True") as caught:
-        assert not function(rows).requires_grad
-    assert [warning.filename for warning in caught] == [__file__]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        function([[row.clone().requires_grad_()] for row in leaf.detach()])
-        with torch.no_grad():
-            function(rows)
+    with pytest.raises(ValueError, match=r"differentiable=True.*torch.no_grad"):
+        function(rows)
+    expected = function([[row.detach().clone().requires_grad_()] for (row,) in rows])
+    with torch.no_grad():
+        torch.testing.assert_close(function(rows), expected)
 
 
 def test_bad_input_is_named_when_differentiable_too():
