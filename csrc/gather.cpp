@@ -93,7 +93,7 @@ class Gatherer {
   bool accept(py::handle tensor, TensorView& view) {
     if (!read_view(tensor, view) || (result.example && view.device != result.device)) return false;
     if (!result.example) result.example = tensor, result.device = view.device;
-    result.has_history = result.has_history || (wants_history_ && has_history(tensor));
+    result.has_history = result.has_history || (wants_history_ && has_grad_fn(tensor));
     operands().has_float64 |= view.dtype == DType::kFloat64;
     return true;
   }

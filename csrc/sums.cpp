@@ -155,7 +155,7 @@ bool DotGrads::find(Gathered& gathered, const py::list& parameters, const Tensor
     if (!gathered.layouts[p].example || parameter.is_none()) continue;
     if (!is_plain_tensor(parameter)) return false;
     if (!requires_grad(parameter)) continue;
-    if (has_history(parameter)) return false;
+    if (has_grad_fn(parameter)) return false;
     const py::object grad = grad_of(parameter);
     if (grad.is_none()) {
       without_grad.emplace_back(parameter.ptr(), p);

@@ -57,8 +57,8 @@ inline TensorView row_of(TensorView view, int64_t row) {
   return view;
 }
 
-// `address_of` finds a function of torch's stable C ABI by its name. With None the same facts are
-// read through DLPack and Python, which is slower.
+// `address_of` finds a function of torch's stable C ABI by its name. With None a storage's size
+// and offset are read through Python, which is slower.
 void connect_tensors(const pybind11::module_& torch, const pybind11::object& address_of);
 
 // False unless every element is a plain floating-point value in memory that the tensor owns.
@@ -69,9 +69,6 @@ inline std::optional<TensorView> view_of(pybind11::handle tensor) {
   TensorView view;
   return read_view(tensor, view) ? std::optional(view) : std::nullopt;
 }
-
-// Whether a plain tensor has a grad_fn.
-bool has_history(pybind11::handle tensor);
 
 void* current_stream(Device device);
 
