@@ -5,15 +5,16 @@ import re
 BLANK = "\0"
 
 _MARKUP = r"""
-      </?[A-Za-z!?][^<>]*>
-    | &lt;/?[A-Za-z](?:(?!&[lg]t;).)*&gt;
+      </?[A-Za-z!?|\uff5c][^<>]*>                           # also <|im_end|>, with either bar
+    | ◁/?\w+▷
+    | &lt;/?[A-Za-z|\uff5c](?:(?!&[lg]t;).)*&gt;
     | &\#?\w+; | \b(?:quot|amp|nbsp); | \#\w+(?:;s\b)? | :\w+:
     | -[lr][rsc]b-                                          # Treebank's brackets
 """
 _ADDRESS = r"(?<![^\s<>])[^\s<>]*(?:@|://|www\.|\w\.\w+/)[^\s<>]*"
 _PLACEHOLDER = r"""
       \{[^{}\n]{1,80}\} | <%[^<>]*%> | \[\[[^\[\]\n]*\]\]   # templates
-    | \[/?\w+\] | \[[A-Z]\w*(?:[ ][A-Z]\w*){1,3}\]          # [MASK], [Your Name]
+    | \[[/|]?\w+\|?\] | \[[A-Z]\w*(?:[ ][A-Z]\w*){1,3}\]    # [MASK], [Your Name]
     | %\(\w+\)\w | %\w+% | \$\(?[A-Za-z]\w* | \*\|\w+\|\*
     | `[^`\s]+` | (?<!\S)(?:--|[:.])[a-z][\w-]*             # `make`, --force, :name, .profile
 """
@@ -23,7 +24,7 @@ _PATH = r"""
                   | (?:[A-Za-z]:|\\\\[\w.-]+|[\w.-]+\\[\w.-]+)(?:\\[\w.-]+)+ )
 """
 _JOINED = r"(?<!\w)\w+(?:[-.=\#]\w+)+"
-_SIGNS = re.compile(r"[<&;#:@{\[%$|`/\\=]|[-.]\w")  # most texts have none, and need no search
+_SIGNS = re.compile(r"[<◁&;#:@{\[%$|`/\\=]|[-.]\w")  # most texts have none, and need no search
 _VERBATIM = re.compile(
     f"{_MARKUP} | {_ADDRESS} | {_PLACEHOLDER} | {_PATH} | (?P<joined>{_JOINED})", re.VERBOSE
 )
