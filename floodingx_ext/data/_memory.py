@@ -13,7 +13,7 @@ def table_of(data: Any) -> Table:
         rows = data.astype(object).where(data.notna(), None).to_numpy().tolist()
         rows = [[c.tolist() if hasattr(c, "tolist") else c for c in row] for row in rows]
         return Table(DATA_FRAME, list(map(str, data.columns)), rows, _numbers(rows), unit="row")
-    if hasattr(data, "features") and hasattr(data, "to_dict"):
+    if hasattr(data, "features") and hasattr(data, "with_format"):
         return dataset_table(data, DATASET)
     advice = " Choose one of its splits." if isinstance(data, dict) else ""
     raise TypeError(
@@ -23,10 +23,24 @@ def table_of(data: Any) -> Table:
 
 
 def dataset_table(dataset: Any, source: str) -> Table:
-    columns = dataset.to_dict()
     names = {k: v.names for k, v in dataset.features.items() if getattr(v, "names", None)}
-    rows = list(map(list, zip(*columns.values(), strict=True)))
-    return Table(source, list(columns), rows, _numbers(rows), unit="row", class_names=names)
+    arrow = dataset.with_format("arrow")[:]
+    rows = arrow_rows(arrow)
+    return Table(source, arrow.column_names, rows, _numbers(rows), unit="row", class_names=names)
+
+
+def arrow_rows(arrow: Any) -> list[list[Any]]:
+    return list(map(list, zip(*map(_cells, arrow.columns), strict=True)))
+
+
+def _cells(column: Any) -> list[Any]:
+    """A value that Python cannot hold becomes its error, which only a column in use reports."""
+    try:
+        return list(column.to_pylist())
+    except (OverflowError, ValueError) as error:
+        if len(column) == 1:
+            return [error.with_traceback(None)]
+    return [_cells(column.slice(row, 1))[0] for row in range(len(column))]
 
 
 def _numbers(rows: list[Any]) -> range:

@@ -8,6 +8,7 @@ import pyarrow
 import pyarrow.compute
 from pyarrow.parquet import ParquetFile
 
+from floodingx_ext.data._memory import arrow_rows
 from floodingx_ext.data._table import MAX_BYTES, Table, check_size
 
 _LEAST_BYTES_IN_A_VALUE = 4
@@ -17,13 +18,7 @@ def read_parquet(source: str, content: bytes) -> Table:
     try:
         file = ParquetFile(pyarrow.BufferReader(content))
         _check_unpacked_size(f"{source}, unpacked,", content, file.metadata)
-        rows: list[list[Any]] = []
-        for batch in file.iter_batches(1024):
-            columns = [
-                column.dictionary_decode() if pyarrow.types.is_dictionary(column.type) else column
-                for column in batch.columns
-            ]
-            rows += map(list, zip(*(column.to_pylist() for column in columns), strict=True))
+        rows = [row for batch in file.iter_batches(1024) for row in arrow_rows(batch)]
         stated = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
     except (pyarrow.ArrowException, OSError, json.JSONDecodeError) as error:
         raise ValueError(f"{source} cannot be read as Parquet: {error}") from None

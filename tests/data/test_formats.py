@@ -13,6 +13,7 @@ import zipfile
 
 import datasets
 import openpyxl
+import pyarrow.parquet
 import pytest
 
 from floodingx_ext.data import DataSource, ReadOptions, load_splits, read_examples
@@ -236,6 +237,34 @@ def test_parquet_keeps_its_class_names_and_its_unlabelled_rows_are_no_class(read
     numbered = read("text,label\nfilm 0,1\nfilm 2,0\nfilm 4,1\n")
     assert examples.fingerprint() == numbered.fingerprint()
     assert list(read("text,label\na,-1\nb,0\nc,1\n").counts()) == ["-1", "0", "1"]
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        pyarrow.array([None, 2**60], pyarrow.timestamp("us")),
+        pyarrow.array([None, -(2**30)], pyarrow.date32()),
+        pyarrow.array([None, 2**60], pyarrow.duration("s")),
+        pyarrow.array([None, 0], pyarrow.timestamp("ms", "Mars/Olympus")),
+        pyarrow.array([None, [2**60]], pyarrow.list_(pyarrow.timestamp("us"))),
+        pyarrow.array([None, b"\xff"]).view(pyarrow.string()),
+    ],
+    ids=["timestamp", "date", "duration", "zone", "nested", "encoding"],
+)
+def test_a_value_that_python_cannot_hold_matters_only_in_a_used_column(tmp_path, odd, in_memory):
+    arrow = pyarrow.Table.from_pylist(RECORDS).append_column("odd", odd)
+    pyarrow.parquet.write_table(arrow, path := tmp_path / "a.parquet")
+    source = datasets.Dataset(arrow) if in_memory else path
+    assert rows_of(read_examples(source)) == ROWS
+    for options in (ReadOptions(text=("odd",)), ReadOptions(label="odd")):
+        with pytest.raises(ValueError, match="row 2: column 'odd' holds"):
+            read_examples(source, options)
+
+
+def test_a_dataset_gives_its_selected_rows_whatever_its_format():
+    dataset = datasets.Dataset.from_list(RECORDS).select([1, 0]).with_format("numpy", ["label"])
+    assert rows_of(read_examples(dataset)) == ROWS[::-1]
 
 
 def test_named_classes_match_other_files_by_name_or_else_by_number(tmp_path):
