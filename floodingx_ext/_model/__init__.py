@@ -2,19 +2,19 @@
 
 from floodingx_ext._model.batches import (
     IGNORED,
+    LABELS_ADVICE,
     LabelField,
     labels_of,
     moved,
     rows_by_class,
     take_rows,
 )
-from floodingx_ext._model.boundaries import Trail
+from floodingx_ext._model.boundaries import Trail, parameters_of
 from floodingx_ext._model.isolation import (
     borrowed,
     buffers_kept,
     random_state_kept,
     ready_to_probe,
-    running_statistics_kept,
     with_eager_gradients,
 )
 from floodingx_ext._model.parameters import (

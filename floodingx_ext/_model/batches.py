@@ -1,5 +1,6 @@
 """Batches as data loaders give them: dicts, dataclasses, or tuples such as (inputs, labels)."""
 
+import contextlib
 import copy
 import dataclasses
 from collections import defaultdict
@@ -16,7 +17,7 @@ LabelField: TypeAlias = str | int | Callable[[Any], Labels] | None
 
 IGNORED = -100  # the label that torch's losses and transformers pass over
 
-_ADVICE = "Pass labels= with the key, the position or a function that gives each row's class."
+LABELS_ADVICE = "Pass labels= with the key, the position or a function that gives each row's class."
 
 
 def labels_of(batch: Any, index: int, field: LabelField = None) -> list[Label]:
@@ -24,7 +25,7 @@ def labels_of(batch: Any, index: int, field: LabelField = None) -> list[Label]:
     try:
         return read_labels(labels, f"The labels of batches[{index}]")
     except TypeError as error:
-        raise TypeError(f"{error} {_ADVICE}") from None
+        raise TypeError(f"{error} {LABELS_ADVICE}") from None
 
 
 def _label_field(batch: Any, index: int, field: str | int | None) -> Any:
@@ -39,6 +40,11 @@ def _label_field(batch: Any, index: int, field: str | int | None) -> Any:
         if isinstance(field, str) and field in getattr(batch, "_fields", ()):
             return getattr(batch, field)
         if field is None and len(batch) > 1:
+            if any(map(_could_be_labels, batch[1:-1])):
+                raise ValueError(
+                    f"Several of the {len(batch)} items of batches[{index}] could be its labels, "
+                    f"as in (inputs, labels, index). {LABELS_ADVICE}"
+                )
             return batch[-1]
         if isinstance(field, int) and -len(batch) <= field < len(batch):
             return batch[field]
@@ -47,8 +53,14 @@ def _label_field(batch: Any, index: int, field: str | int | None) -> Any:
         raise ValueError(f"labels is {field!r}, but batches[{index}] {found}.")
     raise TypeError(
         f"batches[{index}] has no labels in a field 'labels' or 'label', or as the last item of a "
-        f"tuple: it {found}. {_ADVICE}"
+        f"tuple: it {found}. {LABELS_ADVICE}"
     )
+
+
+def _could_be_labels(item: Any) -> bool:
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
+        return item.shape[1:] in ((), (1,)) and bool(read_labels(item, "labels"))
+    return False
 
 
 def _fields(batch: Any) -> Mapping[Any, Any] | None:

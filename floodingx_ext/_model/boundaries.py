@@ -38,7 +38,7 @@ class Trail:
         _TRAILS.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Trail, ()  # a copy of a model has no gradients
+        return type(self), ()  # a copy of a model has no gradients
 
     def mark(self, parameters: Sequence[Tensor]) -> None:
         self._marks = [
@@ -83,8 +83,15 @@ class Trail:
 
     def _note_step(self, optimizer: torch.optim.Optimizer) -> None:
         own = {id(mark.parameter) for mark in self._marks}
-        if own and any(id(p) in own for group in optimizer.param_groups for p in group["params"]):
-            self.forget()
+        if own and not own.isdisjoint(map(id, parameters_of(optimizer))):
+            self._end_step(optimizer)
+
+    def _end_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.forget()
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 @functools.cache

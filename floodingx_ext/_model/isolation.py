@@ -88,30 +88,6 @@ def _can_change(value: object) -> bool:
 
 
 @contextlib.contextmanager
-def running_statistics_kept(model: torch.nn.Module | None) -> Iterator[set[torch.nn.Module]]:
-    """Put back what normalisation layers learn inside, and collect those that learn.
-
-    Without a model, a hook finds them as they are called.
-    """
-    norms: set[torch.nn.Module] = set()
-    with contextlib.ExitStack() as stack:
-
-        def keep(module: torch.nn.Module, _: object = None) -> None:
-            if torch.compiler.is_compiling() or module in norms:
-                return
-            if module.training and getattr(module, "track_running_stats", False):
-                norms.add(module)
-                stack.enter_context(buffers_kept(module))
-
-        if model is None:
-            stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(keep))
-        else:
-            for module in model.modules():
-                keep(module)
-        yield norms
-
-
-@contextlib.contextmanager
 def ready_to_probe(model: torch.nn.Module, watched: Iterable[Tensor]) -> Iterator[None]:
     """Turn dropout off and gradients on, and keep the passes as small as those of training."""
     with contextlib.ExitStack() as stack:

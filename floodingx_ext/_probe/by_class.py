@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from floodingx_ext._accordance import Label, Labels, read_labels
@@ -19,18 +20,11 @@ from floodingx_ext._model import (
     buffers_kept,
     random_state_kept,
     rows_by_class,
-    running_statistics_kept,
     trainable_parameters,
     with_eager_gradients,
 )
 from floodingx_ext._probe.closures import check_argument_is_used
-from floodingx_ext._probe.graph import (
-    MONITOR_ADVICE,
-    averages_no_rows,
-    gradient_of,
-    has_direction,
-    uses_batch_statistics,
-)
+from floodingx_ext._probe.graph import MONITOR_ADVICE, check_graph, check_layer, gradient_of
 from floodingx_ext._probe.split import ClassGradients, Part
 from floodingx_ext._utils import (
     check_loss,
@@ -38,7 +32,6 @@ from floodingx_ext._utils import (
     is_out_of_memory,
     read_numbers,
     to_device,
-    warn_caller,
 )
 
 _EXAMPLE = "lambda rows: criterion(model(x[rows]), y[rows])"
@@ -59,7 +52,7 @@ def class_gradients(
     ``loss_fn(rows)`` returns the loss over the rows with those indices. ``parameters`` is a module
     or its parameters; frozen ones are left out and tied ones count once. ``.grad`` is not touched.
     With a ``scaler``, the gradients carry its scale, which changes no cosine. Rows with the label
-    -100 belong to no class.
+    -100 belong to no class. BatchNorm in training mode is refused.
 
     The step comes from one more pass, over the whole batch, and so is right for any loss.
     ``row_weights`` saves that pass: it states that the loss is ``(w * terms).sum() / w.sum()``,
@@ -108,33 +101,32 @@ class _Passes:
     scaler: torch.amp.GradScaler | None
     members: dict[Label, list[int]]
     weights: list[float]  # of the rows
-    couples_rows: bool | None = None  # by BatchNorm, as the first pass shows
+    is_graph_checked: bool = False
+
+    def __post_init__(self) -> None:
+        for layer in () if self.model is None else self.model.modules():
+            check_layer(layer)
 
     def for_any_loss(self) -> tuple[dict[Label, Part], list[Part]]:
         whole = self._whole()
-        if not whole.weight:
-            return {}, [whole]
         if len(self.members) == 1:
             return dict.fromkeys(self.members, whole), [whole]
         with self._without_trace():
-            classes = {c: self._class(c) for c in self.members if c != IGNORED}
-        # The loss of a class whose weight is 0 is 0 / 0. An overflow would spoil the batch's too.
+            classes = self._classes([label for label in self.members if label != IGNORED])
         whole_loss, *losses = read_numbers([part.loss for part in (whole, *classes.values())])
-        for label, loss in zip(list(classes), losses, strict=True):
-            is_empty_mean = math.isfinite(whole_loss) and not math.isfinite(loss)
-            if is_empty_mean and not has_direction(classes[label].gradient):
-                del classes[label]
+        for label, loss in zip(classes, losses, strict=True):
+            if math.isfinite(whole_loss) and not math.isfinite(loss):
+                raise ValueError(
+                    f"loss_fn gives {loss} for class {label!r} alone, but not for the whole batch. "
+                    "If that class has no weight in the loss, pass row_weights, with 0 for its "
+                    f"rows. Or keep your loop: {MONITOR_ADVICE}"
+                )
         return classes, [whole]
 
     def for_stated_weights(self) -> tuple[dict[Label, Part], list[Part]]:
         weighted = [c for c, rows in self.members.items() if any(self.weights[r] for r in rows)]
-        if not weighted or len(self.members) == 1:
-            whole = self._whole()
-            return dict.fromkeys(weighted, whole), [whole]
-        with running_statistics_kept(self.model) as norms:
-            classes = {label: self._class(label) for label in weighted}
-        # BatchNorm belies the statement, and must learn its statistics from the whole batch.
-        return classes, [self._whole()] if norms or self.couples_rows else list(classes.values())
+        classes = self._classes(weighted)
+        return classes, list(classes.values()) or [self._whole()]
 
     def check_rows_are_used(self, classes: dict[Label, Part]) -> None:
         function = inspect.unwrap(getattr(self.loss_fn, "func", self.loss_fn))
@@ -150,8 +142,7 @@ class _Passes:
     @contextlib.contextmanager
     def _without_trace(self) -> Iterator[None]:
         """Leave the random state and the buffers as the pass over the whole batch left them."""
-        model = self.model
-        buffers = running_statistics_kept(None) if model is None else buffers_kept(model)
+        buffers = contextlib.nullcontext() if self.model is None else buffers_kept(self.model)
         with random_state_kept(self.parameters.values()), buffers, with_eager_gradients():
             yield
 
@@ -165,12 +156,13 @@ class _Passes:
 
     def _whole(self) -> Part:
         rows = list(range(len(self.weights)))
-        loss = self._loss(rows)
-        is_empty_mean = bool(loss.isnan()) and averages_no_rows(loss)  # backward frees the graph
-        part = self._part(loss, rows, "the whole batch")
-        if is_empty_mean and not has_direction(part.gradient):
-            return dataclasses.replace(part, weight=0)
-        return part
+        return self._part(self._loss(rows), rows, "the whole batch")
+
+    def _classes(self, labels: list[Label]) -> dict[Label, Part]:
+        with contextlib.ExitStack() as stack:
+            if self.model is None:  # only a hook can then find the layers
+                stack.enter_context(register_module_forward_pre_hook(check_layer))
+            return {label: self._class(label) for label in labels}
 
     def _class(self, label: Label) -> Part:
         rows = self.members[label]
@@ -181,20 +173,15 @@ class _Passes:
                 raise
             raise ValueError(
                 f"loss_fn fails on class {label!r}, which has one row in this batch: {error}\n"
-                "class_gradients gives each class a pass of its own, and some layers and losses, "
-                f"such as BatchNorm in training mode, need two rows. {MONITOR_ADVICE}"
+                "class_gradients gives each class a pass of its own, and some layers and losses "
+                f"need two rows. {MONITOR_ADVICE}"
             ) from error
         return self._part(loss, rows, f"class {label!r}")
 
     def _part(self, loss: Tensor, rows: list[int], title: str) -> Part:
-        if self.couples_rows is None and len(self.members) > 1:
-            self.couples_rows = uses_batch_statistics(loss)
-            if self.couples_rows:
-                warn_caller(
-                    "BatchNorm in training mode normalises each class by its own statistics, so "
-                    "the class gradients say little. The step is that of the whole batch. "
-                    + MONITOR_ADVICE
-                )
+        if not self.is_graph_checked:
+            check_graph(loss)
+            self.is_graph_checked = len(rows) > 1
         scaled = self.scaler.scale(loss) if self.scaler else loss
         exact = loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
         weight = sum(self.weights[row] for row in rows)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from floodingx_ext._utils import private, read_numbers
 
@@ -13,8 +14,12 @@ MONITOR_ADVICE = (
     "AccordanceMonitor takes the classes' gradients from one pass over the whole batch: "
     "monitor = AccordanceMonitor(model), and then `with monitor(labels): loss.backward()`."
 )
+_BATCH_STATISTICS = (
+    "{} takes statistics from its batch, so a pass over one class's rows would give it those of "
+    "that class alone. Let it use running statistics, with track_running_stats=True and eval(). Or "
+    f"keep it as it is: {MONITOR_ADVICE}"
+)
 
-_MEAN = 1  # as torch numbers reductions
 _FIRST_SCALE, _SCALE_STEP = 2.0**14, 16  # float16 ends at 2**16
 _LEAST_LOSS = 2.0**-24  # a cross-entropy below this is 0 in float32, though its gradient is not
 
@@ -30,21 +35,24 @@ def _nodes(loss: Tensor) -> set[Any]:
     return seen
 
 
-def uses_batch_statistics(loss: Tensor) -> bool:
-    norms = (node for node in _nodes(loss) if "BatchNorm" in node.name())
-    return any(getattr(node, "_saved_training", True) for node in norms)
+def leaves_of(loss: Tensor) -> list[Tensor]:
+    return [node.variable for node in _nodes(loss) if hasattr(node, "variable")]
 
 
-def averages_no_rows(loss: Tensor) -> bool:
-    """Return whether one of torch's cross-entropies in the loss found no row with any weight."""
-    weights = (
-        getattr(node, "_saved_total_weight", None) for node in _nodes(loss) if _is_mean(node)
-    )
-    return any(weight is not None and bool(weight == 0) for weight in weights)
+def check_layer(layer: torch.nn.Module, _: object = None) -> None:
+    """Refuse a layer that takes statistics from its batch. A graph lacks the frozen ones."""
+    learns = layer.training and getattr(layer, "track_running_stats", False)
+    if learns or (isinstance(layer, _BatchNorm) and layer.running_mean is None):
+        raise ValueError(_BATCH_STATISTICS.format(type(layer).__name__))
 
 
-def _is_mean(node: Any) -> bool:
-    return getattr(node, "_saved_reduction", None) == _MEAN
+def check_graph(loss: Tensor) -> None:
+    """Refuse a call of ``batch_norm`` on the batch's statistics, also one that has no layer."""
+    for node in _nodes(loss):
+        is_training = "BatchNorm" in node.name() and getattr(node, "_saved_training", True)
+        # Instance normalisation is such a call too, but on a batch of one.
+        if is_training and private(node, "_input_metadata")[0].shape[0] > 1:
+            raise ValueError(_BATCH_STATISTICS.format("BatchNorm"))
 
 
 def uses_float16(loss: Tensor) -> bool:
@@ -101,11 +109,6 @@ def scaled_gradient_of(
         if scale <= 1 or math.isfinite(_size_of(grads)):
             return grads
         scale /= _SCALE_STEP
-
-
-def has_direction(gradient: Sequence[Tensor | None]) -> bool:
-    """A loss of 0 / 0 has a gradient of zeros or NaN, unless it is only one term among others."""
-    return 0 < _size_of(gradient) < math.inf
 
 
 def _size_of(gradient: Sequence[Tensor | None]) -> float:

@@ -14,6 +14,7 @@ from torch import Tensor
 from floodingx_ext._accordance import Label
 from floodingx_ext._model import (
     IGNORED,
+    LABELS_ADVICE,
     Groups,
     LabelField,
     Patterns,
@@ -29,10 +30,16 @@ from floodingx_ext._model import (
 )
 from floodingx_ext._probe import plots
 from floodingx_ext._probe.closures import check_argument_is_used
-from floodingx_ext._probe.graph import gradient_of, has_direction, scaled_gradient_of, uses_float16
+from floodingx_ext._probe.graph import (
+    check_graph,
+    check_layer,
+    gradient_of,
+    scaled_gradient_of,
+    uses_float16,
+)
 from floodingx_ext._probe.jackknife import Sketcher, standard_error
 from floodingx_ext._probe.tally import Gradient, NotFiniteError, Tally
-from floodingx_ext._utils import check_loss, is_out_of_memory, to_host, warn_caller
+from floodingx_ext._utils import check_loss, is_out_of_memory, to_host
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -123,11 +130,11 @@ def probe_accordance(
     members = {} if groups is None else names_by_group(list(watched), groups, all_names)
     with ready_to_probe(model, watched.values()):
         loss_on_device = LossOnDevice(model, loss_fn)
-        walk = _Walk(loss_on_device, watched, list(members.values()))
+        walk = _Walk(model, loss_on_device, watched, list(members.values()))
         stream = _read(borrowed(batches), labels)
         first, has_many_classes = _look_ahead(stream)
         if labels is None:
-            _warn_of_unique_labels(first)
+            _check_labels_repeat(first)
         _check_batch_is_used(loss_on_device, first, watched)
         if has_many_classes and not class_pairs:
             walk.by_class(first)
@@ -190,11 +197,11 @@ def try_loss(
     """Take two gradients as a probe would, so that whatever would fail there fails now."""
     read = list(_read(batches, labels))
     if labels is None:
-        _warn_of_unique_labels(read)
+        _check_labels_repeat(read)
     with ready_to_probe(model, watched.values()):
         loss_on_device = LossOnDevice(model, loss_fn)
         _check_batch_is_used(loss_on_device, read, watched)
-        walk = _Walk(loss_on_device, watched, [])
+        walk = _Walk(model, loss_on_device, watched, [])
         for batch, label in itertools.islice(((b, c) for b in read for c in b.rows), 2):
             walk.measure(batch, label)
 
@@ -220,13 +227,14 @@ def _check_batch_is_used(
         check_argument_is_used(loss_fn, arguments, watched.values(), example)
 
 
-def _warn_of_unique_labels(batches: Sequence[_Batch]) -> None:
-    rows = [len(own) for batch in batches for own in batch.rows.values()]
-    if len({label for batch in batches for label in batch.rows}) == sum(rows) > 2:
-        warn_caller(
-            f"No label repeats among these {sum(rows)} rows, so each row is a class of its own. If "
-            "the batches end in something else, such as an index, pass labels= with the labels' "
-            "key or position."
+def _check_labels_repeat(batches: Sequence[_Batch]) -> None:
+    """A tuple's last item is taken for the labels, though no name says that it is."""
+    rows = sum(len(own) for batch in batches for own in batch.rows.values())
+    classes = {label for batch in batches for label in batch.rows}
+    if len(classes) == rows > 2 and isinstance(batches[0].content, (tuple, list)):
+        raise ValueError(
+            f"No label repeats among these {rows} rows, so the batches may end in something else, "
+            f"such as an index. {LABELS_ADVICE}"
         )
 
 
@@ -248,8 +256,14 @@ class _Walk:
     """Takes the gradient of each cell, in either order, and hands it to the tallies."""
 
     def __init__(
-        self, loss_fn: Callable[[Any], Tensor], watched: dict[str, Tensor], groups: list[list[str]]
+        self,
+        model: torch.nn.Module,
+        loss_fn: Callable[[Any], Tensor],
+        watched: dict[str, Tensor],
+        groups: list[list[str]],
     ):
+        for layer in model.modules():
+            check_layer(layer)
         self._loss_fn, self._watched = loss_fn, watched
         self._is_on_mps = any(parameter.is_mps for parameter in watched.values())
         self._sketcher = Sketcher(list(watched.values()))
@@ -271,7 +285,7 @@ class _Walk:
                 self.skipped += 1
 
     def _add_batch(self, batch: _Batch) -> None:
-        if found := list(filter(None, (self.measure(batch, label) for label in batch.rows))):
+        if found := [self.measure(batch, label) for label in batch.rows]:
             cells, gradients = zip(*found, strict=True)
             for tally in self.tallies:
                 tally.add_round([cell.label for cell in cells], gradients)
@@ -297,10 +311,10 @@ class _Walk:
         return None
 
     def _add_cell(self, batch: _Batch, label: Label, is_last: bool) -> None:
-        if found := self.measure(batch, label):
-            for tally in self.tallies:
-                tally.add_cell(batch.number, found[1], is_last)
-            self.cells.append(found[0])
+        cell, gradient = self.measure(batch, label)
+        for tally in self.tallies:
+            tally.add_cell(batch.number, gradient, is_last)
+        self.cells.append(cell)
 
     def _loss_on(self, batch: _Batch, rows: list[int]) -> Tensor:
         part = batch.take(rows)
@@ -317,22 +331,23 @@ class _Walk:
                 "field one row per example, batch first, and transpose or pack it inside loss_fn."
             ) from error
 
-    def measure(self, batch: _Batch, label: Label) -> tuple[_Cell, Gradient] | None:
-        """Return None for a class that has no weight in the loss."""
+    def measure(self, batch: _Batch, label: Label) -> tuple[_Cell, Gradient]:
         rows, title = batch.rows[label], f"class {label!r}"
         loss = self._loss_on(batch, rows)
         value = loss.item()
+        if not math.isfinite(value) and self._loss_on(batch, list(range(batch.size))).isfinite():
+            raise ValueError(
+                f"loss_fn gives {value} for {title} of batches[{batch.number}] alone, but not for "
+                "the whole batch. If that class has no weight in the loss, pass labels= with a "
+                "function that gives its rows the label -100."
+            )
         if self._uses_float16 is None:
+            check_graph(loss)
             self._uses_float16 = uses_float16(loss)
         if self._uses_float16:  # small gradients would underflow, and a scale changes no cosine
             taken = scaled_gradient_of(loss, value, self._watched, title)
         else:
             taken = gradient_of(loss, self._watched, title)
-        if not (math.isfinite(value) or has_direction(taken)):
-            # Such a class's loss is 0 / 0. An overflow would spoil the batch's loss too.
-            whole = self._loss_fn(batch.take(list(range(batch.size))))
-            if whole.isfinite():
-                return None
         gradient = [t.coalesce() if t is not None and t.is_sparse else t for t in taken]
         if self._is_on_mps:  # one copy to the CPU kernel then serves every use of the gradient
             gradient = to_host(gradient)

@@ -35,18 +35,23 @@ def check_step(splits, model, loss, plain, side):
 
 
 @settings(max_examples=300)
-@example(LOSSES["smoothing and class weights"], [0, 1, 2], [], 1)
+@example(LOSSES["smoothing and class weights"], [0, 1, -100], [], 1)
 @given(st.sampled_from(list(LOSSES.values())) | generated_losses(), LABELS, CUTS, SIDES)
 def test_any_loss_gives_the_step_of_a_plain_loop_that_weights_by_rows(loss, labels, cuts, side):
     model, plain = make_model().double(), make_model().double()
     x, y, w, parts = rows_of(labels, cuts)
     expected = sum(loss(plain(x[p]), y[p], w[p]) * len(p) / len(y) for p in parts)
     assume(expected.isfinite())
-    splits = [
+    splits = (
         class_gradients(lambda r, p=p: loss(model(x[p[r]]), y[p[r]], w[p[r]]), model, y[p])
         for p in parts
-    ]
-    check_step(splits, model, expected, plain, side)
+    )
+    cells = [p[y[p] == label] for p in parts for label in set(y[p].tolist()) - {-100}]
+    if all(loss(plain(x[cell]), y[cell], w[cell]).isfinite() for cell in cells):
+        check_step(splits, model, expected, plain, side)
+    else:
+        with pytest.raises(ValueError, match="alone, but not for the whole batch"):
+            sum(splits)
 
 
 @given(LABELS, CUTS, SIDES)
@@ -127,16 +132,16 @@ def test_only_unstated_weights_cost_a_pass_over_the_whole_batch(row_weights, pas
 
 
 @pytest.mark.parametrize("label", [2, -100])
-@pytest.mark.parametrize("smoothing", [0.0, 0.1])
-def test_a_class_of_weight_0_spoils_neither_step_nor_tracker_nor_probe(label, smoothing):
+def test_rows_of_weight_0_spoil_neither_step_nor_tracker_nor_probe_once_stated(label):
     model, plain, tracker = make_model(), make_model(), AccordanceTracker()
     batches = [make_batch([0, 1, 0]) for _ in range(3)]
 
     def loss_fn(batch, model=model):
-        return weighted(model(batch[0]), batch[1], label_smoothing=smoothing)
+        return weighted(model(batch[0]), batch[1])
 
     def split_of(x, y):
-        return class_gradients(lambda rows: loss_fn((x[rows], y[rows])), model, y)
+        w = CLASS_WEIGHTS[y.clamp(min=0)] * (y >= 0)
+        return class_gradients(lambda rows: loss_fn((x[rows], y[rows])), model, y, row_weights=w)
 
     empty = torch.randn(2, 6), torch.full((2,), label)
     padded = [tuple(map(torch.cat, zip(batch, empty, strict=True))) for batch in batches]
@@ -146,13 +151,37 @@ def test_a_class_of_weight_0_spoils_neither_step_nor_tracker_nor_probe(label, sm
         split.backward()
         loss_fn(batch, plain).backward()
     assert_same_grads(model, plain)
-    probe = probe_accordance(model, loss_fn, padded)
+    probe = probe_accordance(model, loss_fn, padded, labels=lambda b: b[1].where(b[1] != 2, -100))
     assert (tracker.skipped, probe.skipped, split.labels) == (0, 0, [0, 1])
-    if not smoothing:
-        expected = stored_accordance(model, batches)
-        assert (tracker.compute().item(), probe.accordance) == pytest.approx(
-            (expected, expected), abs=1e-6
-        )
+    found = tracker.compute().item(), probe.accordance
+    assert found == pytest.approx([stored_accordance(model, batches)] * 2, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        weighted,
+        functools.partial(weighted, label_smoothing=0.1),
+        functools.partial(F.cross_entropy, ignore_index=2),
+        lambda z, y: per_row(z, y)[y != 2].mean(),
+        lambda z, y: F.cross_entropy(z, y) + F.cross_entropy(z, y.where(y != 2, -100)),
+    ],
+)
+def test_a_class_that_has_no_loss_of_its_own_is_refused(loss):
+    model, (x, y) = make_model(), make_batch([0, 1, 2, 0])
+    with pytest.raises(ValueError, match=r"for class 2 alone.*row_weights"):
+        class_gradients(lambda rows: loss(model(x[rows]), y[rows]), model, y)
+    with pytest.raises(ValueError, match=r"for class 2 of batches\[0\] alone.*-100"):
+        probe_accordance(model, lambda batch: loss(model(batch[0]), batch[1]), [(x, y)] * 2)
+
+
+def test_a_micro_batch_of_ignored_rows_gives_the_plain_loops_loss_and_step():
+    model, plain = make_model(), make_model()
+    batches = [make_batch([0, 1]), (torch.randn(2, 6), torch.full((2,), -100))]
+    split = sum(class_gradients(rows_loss(model, batch), model, batch[1]) for batch in batches)
+    (loss := sum(loss_of(plain)(batch) / 2 for batch in batches)).backward()
+    torch.testing.assert_close(split.backward(), loss.detach(), equal_nan=True)
+    assert_same_grads(model, plain)
 
 
 def test_nan_in_the_data_is_not_taken_for_a_weight_of_0():
@@ -165,21 +194,6 @@ def test_nan_in_the_data_is_not_taken_for_a_weight_of_0():
         assert split.backward().isnan()
         assert model[0].weight.grad.isnan().all()
         assert accordance(split.grads, split.labels).isnan()
-
-
-@pytest.mark.parametrize("other", [[1, -100, 2, -100], [-100] * 4])
-def test_a_second_task_that_has_no_labels_for_a_class_leaves_the_first(other):
-    model, plain, (x, y) = make_model(), make_model(), make_batch([0, 1, 0, 1])
-
-    def loss_on(model, rows):
-        z = model(x[rows])
-        return F.cross_entropy(z, y[rows]) + F.cross_entropy(z, torch.tensor(other)[rows])
-
-    split = class_gradients(functools.partial(loss_on, model), model, y)
-    split.backward()
-    loss_on(plain, slice(None)).backward()
-    assert_same_grads(model, plain)
-    assert split.labels == [0, 1]
 
 
 def by_hand():
@@ -215,30 +229,59 @@ def test_bad_row_weights(row_weights):
         class_gradients(rows_loss(model, batch), model, batch[1], row_weights=row_weights)
 
 
-@pytest.mark.filterwarnings("ignore:BatchNorm in training mode")
+class FunctionalNorm(nn.Module):
+    def forward(self, x):
+        return F.batch_norm(x, None, None, training=True)
+
+
+def as_channels(norm):
+    return nn.Sequential(nn.Unflatten(1, (4, 4)), norm, nn.Flatten())
+
+
 @pytest.mark.parametrize("row_weights", [None, [1] * 6])
 @pytest.mark.parametrize("given", ["model", "parameters", "the head's parameters"])
-def test_batch_norm_gives_the_plain_step_and_statistics(given, row_weights):
-    model, plain = (make_model().insert(1, nn.BatchNorm1d(16)) for _ in range(2))
-    if given == "the head's parameters":
-        model[:2].requires_grad_(False), plain[:2].requires_grad_(False)
-    batch, parameters = make_batch([0, 1, 1, 0, 2, 2]), model.parameters()
-    parameters = model if given == "model" else parameters
-    split = class_gradients(rows_loss(model, batch), parameters, batch[1], row_weights=row_weights)
-    split.backward()
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda: nn.BatchNorm1d(16),
+        lambda: nn.SyncBatchNorm(16),
+        lambda: nn.BatchNorm1d(16, track_running_stats=False).eval(),
+        lambda: as_channels(nn.InstanceNorm1d(4, track_running_stats=True)),
+    ],
+)
+def test_a_layer_with_the_batchs_statistics_is_refused(norm, given, row_weights):
+    model, batch = make_model().insert(1, norm()), make_batch([0, 1, 1, 0, 2, 2])
+    model[:2].requires_grad_(given != "the head's parameters")
+    parameters = model if given == "model" else model.parameters()
+    with pytest.raises(ValueError, match=r"statistics from its batch.*AccordanceMonitor"):
+        class_gradients(rows_loss(model, batch), parameters, batch[1], row_weights=row_weights)
+
+
+@pytest.mark.parametrize("norm", [FunctionalNorm(), nn.BatchNorm1d(16, track_running_stats=False)])
+def test_batch_statistics_that_outlast_evaluation_mode_are_refused(norm):
+    model, batch = make_model().insert(1, norm).eval(), make_batch([0, 1, 1, 0])
+    with pytest.raises(ValueError, match="statistics from its batch"):
+        class_gradients(rows_loss(model, batch), model, batch[1])
+    with pytest.raises(ValueError, match="statistics from its batch"):
+        probe_accordance(model, loss_of(model), [batch] * 2)
+
+
+@pytest.mark.parametrize("row_weights", [None, [1] * 5])
+@pytest.mark.parametrize(
+    "norm", [lambda: nn.BatchNorm1d(16).eval(), lambda: as_channels(nn.InstanceNorm1d(4))]
+)
+def test_a_norm_that_keeps_the_rows_apart_gives_the_plain_step(norm, row_weights):
+    model, plain = (make_model().insert(1, norm()) for _ in range(2))
+    batch = make_batch([0, 1, 1, 0, 2])
+    class_gradients(rows_loss(model, batch), model, batch[1], row_weights=row_weights).backward()
     loss_of(plain)(batch).backward()
     assert_same_grads(model, plain)
-    torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
-@pytest.mark.parametrize("row_weights", [None, [1] * 3])
-def test_a_class_of_one_row_under_batch_norm_is_explained(row_weights):
-    model, batch = make_model().insert(1, nn.BatchNorm1d(16)), make_batch([0, 0, 1])
-    with (
-        pytest.warns(UserWarning, match="BatchNorm in training mode"),
-        pytest.raises(ValueError, match=r"(?s)class 1, which has one row.*AccordanceMonitor"),
-    ):
-        class_gradients(rows_loss(model, batch), model, batch[1], row_weights=row_weights)
+def test_a_loss_that_cannot_take_one_row_is_explained():
+    model, (x, y) = make_model(), make_batch([0, 0, 1])
+    with pytest.raises(ValueError, match=r"(?s)class 1, which has one row.*AccordanceMonitor"):
+        class_gradients(lambda rows: model(x[rows]).topk(2, dim=0).values.mean(), model, y)
 
 
 @pytest.mark.parametrize("way", ["logits", "features", "row_weights", "probe"])

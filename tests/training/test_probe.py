@@ -157,11 +157,37 @@ def test_labels_names_the_classes(pack, labels):
             probe_accordance(model, loss_fn, packed)
 
 
-def test_an_index_in_the_labels_place_draws_a_warning():
-    model = make_model()
-    batches = [(*make_batch([0, 1]), torch.arange(2) + 2 * i) for i in range(3)]
-    with pytest.warns(UserWarning, match="No label repeats among these 6 rows"):
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda number: torch.arange(2) + 2 * number,  # an index
+        lambda number: torch.tensor([number, 2]),  # one from a sampler with replacement
+        lambda number: torch.tensor([[1.0], [2.0]]),  # the rows' weights
+        lambda number: ("news", "mail"),  # their domains
+    ],
+)
+def test_a_tuple_with_two_candidates_must_name_its_labels(last):
+    model, pairs = make_model(), [make_batch([0, 1]) for _ in range(3)]
+    batches = [(*pair, last(number)) for number, pair in enumerate(pairs)]
+    with pytest.raises(ValueError, match=r"could be its labels.*Pass labels="):
         probe_accordance(model, loss_of(model), batches)
+    with pytest.raises(ValueError, match=r"could be its labels.*Pass labels="):
+        Flooding(model, "auto", loss_fn=loss_of(model), batches=batches)
+    found = probe_accordance(model, loss_of(model), batches, labels=1).accordance
+    assert found == pytest.approx(stored_accordance(model, pairs), abs=1e-6)
+
+
+def test_labels_that_never_repeat_must_be_named():
+    model = make_model()
+    batches = [make_batch([0, 1]), make_batch([2])]
+    with pytest.raises(ValueError, match=r"No label repeats among these 3 rows.*Pass labels="):
+        probe_accordance(model, loss_of(model), batches)
+    named = [{"x": x, "labels": y} for x, y in batches]
+    found = (
+        probe_accordance(model, loss_of(model), batches, labels=-1).accordance,
+        probe_accordance(model, lambda b: loss_of(model)([*b.values()]), named).accordance,
+    )
+    assert found == pytest.approx([stored_accordance(model, batches)] * 2, abs=1e-6)
 
 
 def test_a_class_beyond_the_margin_has_cosine_0():
@@ -185,7 +211,7 @@ def test_batches_that_cannot_be_cut_into_rows_are_explained():
     ]
     for owner, loss_fn, batch in cases:
         with pytest.raises(ValueError, match="whose first dimension is 3"):
-            Flooding(owner, "auto", loss_fn=loss_fn, batches=[batch] * 40)
+            Flooding(owner, "auto", loss_fn=loss_fn, batches=[batch] * 40, labels=-1)
 
 
 def test_the_jackknife_makes_no_copy_of_all_sketches():
