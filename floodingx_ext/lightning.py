@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from floodingx_ext._flooding import Flooding, fixed_level, usual_interval, warn_if_unflooded
-from floodingx_ext._model import LabelField
+from floodingx_ext._model import LabelField, parameters_of
 from floodingx_ext._monitor import AccordanceMonitor, BatchLabels, for_loggers
 from floodingx_ext._utils import private
 
@@ -89,11 +89,11 @@ class FloodingCallback(Callback):  # type: ignore[misc]
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._losses.append(loss / scaler.scale(torch.ones_like(loss)) if scaler else loss)
 
-    def on_before_optimizer_step(self, trainer: Trainer, *_: Any) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, _: Any, optimizer: Any) -> None:
         assert self.flooding is not None
         losses, self._losses = self._losses, []
         if losses:  # training_step may have returned None
-            self.flooding.reverse_gradients(torch.stack(losses).mean())
+            self.flooding._reverse(torch.stack(losses).mean(), parameters_of(optimizer))
         every = trainer.log_every_n_steps
         is_due = every and (trainer.global_step + 1) % every == 0
         # A callback that monitors a metric may look at any validation, and at an epoch's end.

@@ -6,12 +6,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from floodingx_ext._flooding.accumulation import AccumulationWatch
+from floodingx_ext._flooding.accumulation import GradientWatch, LossWatch
 from floodingx_ext._flooding.level_search import LevelSearch
 from floodingx_ext._flooding.loss import reflected
 from floodingx_ext._flooding.prober import PROBE_BATCHES, Prober
 from floodingx_ext._flooding.running_sums import RunningSums
 from floodingx_ext._model import LabelField, Patterns
+from floodingx_ext._probe import leaves_of
 from floodingx_ext._utils import (
     Group,
     check_loss,
@@ -40,9 +41,9 @@ class Flooding:
     ``"auto"`` takes ``loss_fn``, ``batches`` and ``labels`` as the probe does. It keeps the first
     ``probe_batches`` of ``batches``, usually the training loader, and probes them every
     ``probe_every`` steps, by default four times per pass over ``batches``, watching
-    ``parameters``. It floods once accordance has turned, or has risen while the loss fell to a
-    quarter. A run that learns less is never flooded, and ``search.result()`` says why. A fixed
-    level with ``loss_fn`` and ``batches`` is probed likewise, for the whole run.
+    ``parameters``. It floods once accordance has turned positive, at the training loss of that
+    turn. A run without a turn stays plain, and ``search.result()`` says why. A fixed level with
+    ``loss_fn`` and ``batches`` is probed likewise, for the whole run.
 
     >>> flooding = Flooding(torch.nn.Linear(1, 1), 0.25)
     >>> flooding(torch.tensor(0.125)), flooding(torch.tensor(0.5))
@@ -75,7 +76,7 @@ class Flooding:
         self._has_reversed = False  # in reverse_gradients, which alone waits to learn that
         self._since_metrics = RunningSums([0.0] * len(_METRICS))
         self._new_accordance: float | None = None  # a reading that `metrics` has not yet given
-        self._watch = AccumulationWatch(model)
+        self._loss_watch, self._gradient_watch = LossWatch(), GradientWatch()
         self._prober: Prober | None = None
         given = probe_options_given(
             loss_fn=loss_fn,
@@ -109,26 +110,37 @@ class Flooding:
         check_loss(loss, "loss")
         is_reversed = self._step(loss).to(loss.device)
         flooded = reflected(loss, self.level or 0, is_reversed)
-        self._watch.watch(flooded)
+        self._loss_watch.watch(flooded, self._model)
         return flooded
 
     def reverse_gradients(self, loss: Tensor | float) -> bool:
         """Negate ``.grad`` if ``loss``, the whole batch's unscaled mean, is below the level.
 
         Call it before ``optimizer.step`` or ``scaler.step``; before or after clipping and unscaling
-        makes no difference. Returns whether the step was reversed, and so waits for the device.
+        makes no difference. It acts on the model's parameters, and on any others that the graph of
+        ``loss`` reaches. Returns whether the step was reversed, and so waits for the device.
         """
         if not isinstance(loss, Tensor):
             loss = torch.tensor(float(loss), dtype=torch.float64, device="cpu")
+        # The gradients of the model's parameters are views of those of FSDP's flat ones.
+        leaves = [leaf for leaf in leaves_of(loss) if not hasattr(leaf, "_fsdp_flattened")]
+        return self._reverse(loss, leaves)
+
+    def _reverse(self, loss: Tensor, others: Iterable[Tensor]) -> bool:
+        """``others`` are the loss's parameters, which the model may lack."""
         check_loss(loss, "loss")
-        grads = [p.grad for p in self._model.parameters() if p.grad is not None]
+        parameters = list({id(p): p for p in (*self._model.parameters(), *others)}.values())
+        grads = [p.grad for p in parameters if p.grad is not None]
         if not grads:
             raise ValueError("No parameter has a .grad to reverse. Call this after backward.")
+        self._gradient_watch.check_step_is_new()
         is_reversed = bool(self._step(loss))
         if is_reversed:
             self._has_reversed = True
             for grad in grads:
                 grad.detach().neg_()
+        if self.level != 0:  # a baseline reverses nothing
+            self._gradient_watch.watch(parameters)
         return is_reversed
 
     def metrics(self) -> dict[str, float]:

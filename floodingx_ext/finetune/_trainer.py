@@ -20,7 +20,7 @@ from floodingx_ext._flooding import (
     usual_interval,
     warn_if_unflooded,
 )
-from floodingx_ext._model import LabelField, Patterns
+from floodingx_ext._model import LabelField, Patterns, parameters_of
 from floodingx_ext._utils import replaced, require, warn_caller
 
 _STATE_KEY = "floodingx_ext"
@@ -193,7 +193,7 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
                 "therefore cannot see the loss. Call super().training_step, or override "
                 "compute_loss instead."
             )
-        self.flooding.reverse_gradients(torch.stack(self._losses).sum())
+        self.flooding._reverse(torch.stack(self._losses).sum(), parameters_of(self.optimizer))
         self._store_state()
 
     def _store_state(self) -> None:

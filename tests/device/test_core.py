@@ -135,7 +135,7 @@ def test_class_gradients_give_the_plain_flooded_step(device):
         torch.testing.assert_close(ours.grad.cpu(), theirs.grad)
 
 
-@pytest.mark.parametrize(("row_weights", "waits"), [(None, 2), ([1] * 4, 0)])
+@pytest.mark.parametrize(("row_weights", "waits"), [(None, 1), ([1] * 4, 0)])
 def test_class_gradients_wait_only_to_find_rows_without_weight(device, row_weights, waits):
     model, batch = make_model().to(device), make_batch([0, 1, 2, 0])
     loss_fn = rows_loss(model, on(device, batch))
@@ -153,6 +153,28 @@ def test_flooding_each_micro_batch_is_refused(device):
     flooding(loss_of(model)(batch)).backward()
     with pytest.raises(RuntimeError, match="reverse_gradients"):
         flooding(loss_of(model)(batch)).backward()
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_reverse_gradients_waits_once_a_step_and_refuses_two_signs(device, is_fused, set_to_none):
+    model, batch = make_model().to(device), on(device, make_batch([0, 1]))
+    flooding = Flooding(model, 5.0)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=is_fused)
+
+    def micro_batch():
+        (loss := loss_of(model)(batch)).backward()
+        flooding.reverse_gradients(loss)
+
+    def step():
+        optimizer.zero_grad(set_to_none)
+        micro_batch()
+        optimizer.step()
+
+    assert [waits_of(step) for _ in range(4)] == [1] * 4
+    micro_batch()
+    with pytest.raises(RuntimeError, match="once before the step"):
+        micro_batch()
 
 
 class Spread(nn.Sequential):

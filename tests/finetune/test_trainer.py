@@ -69,6 +69,19 @@ def check_one_step(folder, side, rows, **arguments):
     assert (logged["reversed_share"], logged["flood_level"]) == (side > 0, level)
 
 
+def test_a_parameter_that_only_the_optimizer_holds_is_reversed_too(tmp_path):
+    scale, rows = torch.ones((), requires_grad=True), make_rows(4)
+
+    class Scaled(FloodingTrainer):
+        def compute_loss(self, *args, **kwargs):
+            return scale * super().compute_loss(*args, **kwargs)
+
+    trainer = make_trainer(tmp_path, 9.0, rows, kind=Scaled, max_steps=1)
+    trainer.optimizer = torch.optim.SGD([*trainer.model.parameters(), scale], RATE)
+    trainer.train()
+    assert scale.item() == pytest.approx(1 + RATE * whole_batch_loss(make_bert(), rows).item())
+
+
 @pytest.mark.parametrize("side", [-1, 1])
 @pytest.mark.parametrize(("size", "accumulation"), [(8, 1), (2, 4), (4, 3)])
 def test_a_step_floods_by_the_whole_batchs_mean(tmp_path, side, size, accumulation):

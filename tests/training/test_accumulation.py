@@ -1,12 +1,14 @@
-"""``flooding(loss)`` refuses a sign for each micro-batch, and nothing else."""
+"""``Flooding`` refuses a sign for each micro-batch, and nothing else."""
 
 import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
-from floodingx_ext import Flooding, flood
-from tests.models import loss_of, make_batch, make_model
+from floodingx_ext import AccordanceMonitor, Flooding, accordance, class_gradients, flood
+from tests.models import assert_same_grads, loss_of, make_batch, make_model, rows_loss
 
 
 @pytest.mark.parametrize("level", [0.1, "auto"])
@@ -139,3 +141,123 @@ def test_a_correct_loop_trains_as_with_flood(name):
     CORRECT_LOOPS[name](model, lambda: flooding(loss_of(model)(batch)))
     CORRECT_LOOPS[name](plain, lambda: flood(loss_of(plain)(batch), 0.9))
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("level", [0.1, 5.0])
+@pytest.mark.parametrize("plain_steps", [0, 5])
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_reversing_after_each_micro_batch_is_refused(level, plain_steps, is_fused, set_to_none):
+    model, batch = make_model(), make_batch([0, 1])
+    optimizer, flooding = (
+        torch.optim.AdamW(model.parameters(), fused=is_fused),
+        Flooding(model, level),
+    )
+
+    def micro_batch():
+        (loss := loss_of(model)(batch)).backward()
+        flooding.reverse_gradients(loss.item())
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+    for _ in range(plain_steps):
+        micro_batch()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none)
+    micro_batch()
+    with pytest.raises(RuntimeError, match="once before the step"):
+        micro_batch()
+
+
+OTHER_CALLS = ("with_other_calls", "without_dot_grad")
+
+
+@pytest.mark.parametrize("name", [name for name in CORRECT_LOOPS if name not in OTHER_CALLS])
+def test_a_correct_loop_that_reverses_trains_as_with_flood(monkeypatch, name):
+    model, plain, batch = make_model(), make_model(), make_batch([0, 1])
+    CORRECT_LOOPS[name](plain, lambda: flood(loss_of(plain)(batch), 0.9))
+    flooding, backward, losses = Flooding(model, 0.9), torch.Tensor.backward, []
+
+    def loss():
+        losses.append(loss_of(model)(batch))
+        return losses[-1] + (flood(losses[-1], 0.9) - losses[-1]).detach()  # for the line search
+
+    def backward_and_reverse(value):
+        backward(value)
+        flooding.reverse_gradients(losses[-1])
+
+    monkeypatch.setattr(torch.Tensor, "backward", backward_and_reverse)
+    CORRECT_LOOPS[name](model, loss)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_monitored_micro_batches_may_follow_a_skipped_step(set_to_none):
+    model, plain, batch = make_model(), make_model(), make_batch([0, 1])
+    flooding, monitor = Flooding(model, 5.0), AccordanceMonitor(model)
+    for _ in range(3):
+        model.zero_grad(set_to_none)
+        for _ in range(2):
+            with monitor(batch[1]):
+                (loss := loss_of(model)(batch) / 2).backward()
+        flooding.reverse_gradients(2 * loss)
+    (-loss_of(plain)(batch)).backward()
+    assert_same_grads(model, plain)
+    expected = accordance(class_gradients(rows_loss(plain, batch), plain, batch[1]).grads, [0, 1])
+    assert monitor.metrics()["accordance"] == pytest.approx(expected.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("is_skipped", [False, True])
+def test_other_passes_may_follow_the_sign(is_skipped):
+    model, plain, batch = make_model(), make_model(), make_batch([0, 1])
+    flooding, optimizer = Flooding(model, 5.0), torch.optim.SGD(model.parameters(), 0)
+    for _ in range(3):
+        optimizer.zero_grad(set_to_none=False)
+        (loss := loss_of(model)(batch)).backward()
+        flooding.reverse_gradients(loss)
+        torch.autograd.grad(loss_of(model)(batch), list(model.parameters()))
+        model[0].weight.square().sum().backward()
+        if not is_skipped:
+            optimizer.step()
+    (plain[0].weight.square().sum() - loss_of(plain)(batch)).backward()
+    assert_same_grads(model, plain)
+
+
+OWN_PARAMETERS = {
+    "a temperature": lambda z, y, own: F.cross_entropy(z / own[0], y),
+    "class centres": lambda z, y, own: (z - own[y, None]).square().mean(),
+    "a task's uncertainty": lambda z, y, own: F.cross_entropy(z, y) / own[1] + own[1].log(),
+}
+
+
+def step_with_own_parameter(name, finish, is_shared=True):
+    model, (x, y), own = make_model(), make_batch([0, 1, 2]), nn.Parameter(torch.ones(3))
+    groups = [[*model.parameters(), own]] if is_shared else [model.parameters(), [own]]
+    finish(OWN_PARAMETERS[name](model(x), y, own), model, own)
+    for group in groups:
+        torch.optim.SGD(group, 0.1).step()
+    return [*model.parameters(), own]
+
+
+@pytest.mark.parametrize("name", OWN_PARAMETERS)
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("seen_in", ["graph", "module"])
+def test_a_parameter_of_the_loss_is_reversed_too(name, is_shared, seen_in):
+    def reverse(loss, model, own):
+        loss.backward()
+        if seen_in == "module":
+            model, loss = nn.ModuleList([model, nn.ParameterList([own])]), loss.item()
+        assert Flooding(model, 9.0).reverse_gradients(loss)
+
+    expected = step_with_own_parameter(name, lambda loss, *_: (-loss).backward())
+    torch.testing.assert_close(step_with_own_parameter(name, reverse, is_shared), expected)
+
+
+@pytest.mark.parametrize("name", OWN_PARAMETERS)
+@pytest.mark.parametrize("level", [0.01, 9.0])
+def test_a_stepped_parameter_that_cannot_be_reversed_is_refused(name, level):
+    def reverse(loss, model, _):
+        loss.backward()
+        Flooding(model, level).reverse_gradients(loss.item())
+
+    with pytest.raises(RuntimeError, match=r"of shape \(3,\).*ModuleList"):
+        step_with_own_parameter(name, reverse)

@@ -70,6 +70,26 @@ def test_lightning_takes_one_sign_for_an_accumulated_step(tmp_path, side, is_sca
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=tolerance, rtol=0)
 
 
+def test_lightning_reverses_a_parameter_that_only_the_optimizer_holds(tmp_path, monkeypatch):
+    scale, plain, expected = (
+        torch.ones(1, requires_grad=True),
+        make_model(),
+        torch.ones(1, requires_grad=True),
+    )
+    monkeypatch.setattr(
+        Module, "training_step", lambda self, batch: loss_of(self.model)(batch) * scale
+    )
+    monkeypatch.setattr(
+        Module,
+        "configure_optimizers",
+        lambda self: torch.optim.SGD([*self.parameters(), scale], 0.5),
+    )
+    (-loss_of(plain)(rows(4)) * expected).backward()
+    torch.optim.SGD([*plain.parameters(), expected], 0.5).step()
+    _, model = fit(tmp_path, FloodingCallback(9.0), 4, max_steps=1)
+    torch.testing.assert_close([*model.parameters(), scale], [*plain.parameters(), expected])
+
+
 def auto(**options):
     return FloodingCallback(
         "auto", loss_fn=lambda module, batch: loss_of(module.model)(batch), **options
