@@ -208,13 +208,13 @@ def check_ddp_steps_equal_one_process_on_the_global_batch(rank):
 
 
 def check_ranks_are_weighted_by_their_rows_or_by_row_weights(rank):
-    batches = [make_batch([0, 0, 1, 2]), make_batch([1, 1])]
-    x, y = batches[rank]
     for is_stated in (False, True):
+        batches = [make_batch([0, 0, 1, 2 if is_stated else 0]), make_batch([1, 1])]
+        x, y = batches[rank]
         model, single = make_model(), make_model()
         stated = CLASS_WEIGHTS[y] if is_stated else None
         class_gradients(
-            lambda rows, model=model: weighted(model(x[rows]), y[rows]),
+            lambda rows, model=model, x=x, y=y: weighted(model(x[rows]), y[rows]),
             model,
             y,
             row_weights=stated,
@@ -230,6 +230,28 @@ def check_flooding_each_micro_batch_is_refused_under_ddp(rank):
     flooding(loss_of(ddp)(batch)).backward()
     with pytest.raises(RuntimeError, match="reverse_gradients"):
         flooding(loss_of(ddp)(batch)).backward()
+
+
+def check_reverse_gradients_takes_one_sign_a_step_under_ddp_and_fsdp(_):
+    from torch.distributed.fsdp import fully_shard
+
+    batch, plain = make_batch([0, 1]), make_model()
+    ddp = DistributedDataParallel(make_model(), gradient_as_bucket_view=True)
+    sharded = fully_shard(make_model(), mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+    (-loss_of(plain)(batch)).backward()
+    for model in (sharded, ddp):
+        flooding = Flooding(model, 5.0)
+        for _ in range(3):  # as after steps that a GradScaler has skipped
+            model.zero_grad(set_to_none=False)
+            for _ in range(2):
+                (loss := loss_of(model)(batch) / 2).backward()
+            assert flooding.reverse_gradients(2 * loss)
+    assert_same_grads(ddp, plain)
+    grads = [parameter.grad.full_tensor() for parameter in sharded.parameters()]
+    torch.testing.assert_close(grads, [parameter.grad for parameter in plain.parameters()])
+    loss_of(ddp)(batch).backward()
+    with pytest.raises(RuntimeError, match="once before the step"):
+        flooding.reverse_gradients(1.0)
 
 
 def check_a_parameter_that_only_one_rank_uses(rank):
