@@ -84,21 +84,23 @@ def _plain_tensor(entry: object, name: str) -> Tensor:
         return _coalesced(tensor.to_sparse_coo(), name)
     if _is_lazy_zero(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    _check_storage(tensor, name)
+    check_storage(tensor, name)
     return tensor.resolve_neg()
 
 
 def _coalesced(tensor: Tensor, name: str) -> Tensor:
+    check_storage(tensor, name)
     indices = private(tensor, "_indices")()
-    _check_storage(indices, name)
-    _check_storage(private(tensor, "_values")(), name)
     sizes = indices.new_tensor(tensor.shape[: len(indices)])[:, None]
     if ((indices < 0) | (indices >= sizes)).any():
         raise ValueError(f"{name} has a sparse index outside its shape {tuple(tensor.shape)}.")
     return tensor.coalesce()
 
 
-def _check_storage(tensor: Tensor, name: str) -> None:
+def check_storage(tensor: Tensor, name: str) -> None:
+    if tensor.is_sparse:
+        check_storage(private(tensor, "_indices")(), name)
+        tensor = private(tensor, "_values")()
     if tensor.numel() == 0:
         return
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))

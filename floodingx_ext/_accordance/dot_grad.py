@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from floodingx_ext._accordance import destination, dispatch, sums
-from floodingx_ext._accordance.checks import check
+from floodingx_ext._accordance.checks import check, check_storage
 from floodingx_ext._accordance.forms import Gradients
 from floodingx_ext._accordance.sharded import holds_shards, is_sharded
 from floodingx_ext._accordance.slots import Slots
@@ -69,6 +69,10 @@ def _add(gradients: Gradients, weights: Tensor, given: list[Tensor]) -> None:
         return
     parameters: list[Any] = destination.checked(gradients, given)
     stepped = [index for index, parameter in enumerate(parameters) if parameter is not None]
+    for p in stepped:
+        if (grad := parameters[p].grad) is not None:  # torch's add_ would write past its end
+            name = f"add_to's .grad for {gradients.name(0, p)}"
+            check_storage(grad.to_local() if is_sharded(grad) else grad, name)
     usual = []
     if not holds_shards(gradients):  # a few odd tensors must not cost a copy of all the others
         gradients = check(gradients)[0]
@@ -80,7 +84,7 @@ def _add(gradients: Gradients, weights: Tensor, given: list[Tensor]) -> None:
         if usual and not _add_by_kernel(gradients.with_parameters(usual), weights, own):
             steps |= _sums(gradients, weights, usual)
         for index, step in steps.items():
-            accumulate(parameters[index], step)
+            accumulate(parameters[index], step, parameters[index].grad_dtype)
 
 
 def _add_by_kernel(gradients: Gradients, weights: Tensor, parameters: list[Tensor]) -> bool:
@@ -94,22 +98,17 @@ def _sums(gradients: Gradients, weights: Tensor, indices: list[int]) -> dict[int
     return dict(zip(indices, map(sums.only_row, steps) if slots.stacked else steps, strict=True))
 
 
-def accumulate(parameter: Tensor, step: Tensor) -> None:
+def accumulate(parameter: Tensor, step: Tensor, grad_dtype: torch.dtype | None) -> None:
     """``step`` is ours to keep."""
-    if parameter.grad is not None:
-        if parameter.grad.is_sparse:
-            parameter.grad = step.to(parameter.grad.dtype) + parameter.grad
-        else:
-            parameter.grad.add_(step.to(parameter.grad.dtype) if step.is_sparse else step)
-        return
-    step = step.to(_grad_dtype(parameter) or step.dtype)
-    if not step.is_sparse and step.stride() != parameter.stride():  # fused optimizers rely on it
-        step = torch.empty_like(parameter, dtype=step.dtype).copy_(step)
-    parameter.grad = step
-
-
-def _grad_dtype(parameter: Tensor) -> torch.dtype | None:
-    return parameter.dtype if torch.compiler.is_compiling() else parameter.grad_dtype
+    if parameter.grad is None:
+        step = step.to(grad_dtype or step.dtype)
+        if not step.is_sparse and step.stride() != parameter.stride():  # as fused optimizers need
+            step = torch.empty_like(parameter, dtype=step.dtype).copy_(step)
+        parameter.grad = step
+    elif parameter.grad.is_sparse:
+        parameter.grad = step.to(parameter.grad.dtype) + parameter.grad
+    else:  # given a sparse tensor, torch's add_ counts a view's offset twice
+        parameter.grad.add_(step.to_dense() if step.is_sparse else step)
 
 
 def _is_laid_out_as(checked: Gradients, index: int, parameter: Tensor) -> bool:

@@ -231,7 +231,7 @@ def _add_to(
     steps = _entries_of_sum(gradients, row, differentiable=False, refuses=False)
     for parameter, step in zip(stepped, steps, strict=True):
         if parameter is not None:
-            dot_grad.accumulate(parameter, step)
+            dot_grad.accumulate(parameter, step, _operators().grad_dtype(parameter))
 
 
 def _row_of(weights: Weights, gradients: Gradients) -> Tensor:

@@ -33,7 +33,9 @@ def read_labels(labels: Labels, argument: str) -> list[Label]:
         return values
     plain: list[Label] = []
     for index, item in enumerate(values):
-        value = item.tolist() if hasattr(item, "tolist") else item
+        # torch.compile makes a symbol of a number that changes, and cannot trace hasattr on it.
+        is_array = not isinstance(item, (int, float)) and hasattr(item, "tolist")
+        value = item.tolist() if is_array else item
         if isinstance(value, list) and len(value) == 1:  # a column, as BCEWithLogitsLoss wants
             value = value[0]
         if not (isinstance(value, (int, str)) or (isinstance(value, float) and value.is_integer())):

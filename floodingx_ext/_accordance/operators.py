@@ -131,6 +131,12 @@ def combine_with_history(tensors: list[Tensor], *options: Any) -> list[Tensor]:
     return list(_TRACED.combine(tensors, _slots(*given), weights, outputs))
 
 
+# The compiler cannot trace this attribute, so it is read from the real parameter.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def grad_dtype(parameter: Tensor) -> torch.dtype | None:
+    return parameter.grad_dtype
+
+
 def detached(tensors: Sequence[Tensor], *, refuses: bool = True) -> list[Tensor]:
     if refuses and torch.is_grad_enabled() and any(map(dispatch.has_history, tensors)):
         dispatch.refuse_history()

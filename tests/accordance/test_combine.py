@@ -275,6 +275,43 @@ ONES = torch.ones(2, 3)
 PARAMETER = nn.Parameter(torch.ones(3))
 
 
+@pytest.mark.parametrize("is_sparse", [False, True])
+@pytest.mark.parametrize("kind", ["freed", "shrunk", "view", "transposed", "sparse"])
+def test_add_to_refuses_a_grad_whose_storage_has_shrunk(backend, kind, is_sparse):
+    sound, faulty = parameters = [nn.Parameter(torch.zeros(4, 3)) for _ in range(2)]
+    faulty.grad = {
+        "view": torch.ones(5, 3)[1:],
+        "transposed": torch.ones(3, 4).T,
+        "sparse": torch.ones(4, 3).to_sparse(),
+    }.get(kind, torch.ones(4, 3))
+    skip_on_standin(faulty, "resizing of a bare storage")
+    storage = (faulty.grad.values() if kind == "sparse" else faulty.grad).untyped_storage()
+    storage.resize_(0 if kind == "freed" else storage.nbytes() - 4)
+    term = torch.ones(4, 3).to_sparse(1) if is_sparse else torch.ones(4, 3)
+    with pytest.raises(ValueError, match=r"add_to's .grad for grads\[0\]\[1\] needs"):
+        combine([[torch.ones(4, 3), term]], [2], add_to=parameters)
+    assert sound.grad is None
+
+
+@pytest.mark.parametrize("sparse_dim", [1, 2])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda flat: flat[12:24].view(4, 3),
+        lambda flat: flat[5:17].view(3, 4).T,
+        lambda flat: flat[7:31:2].view(4, 3),
+    ],
+)
+def test_a_sparse_sum_is_added_to_a_grad_that_is_a_view_at_an_offset(backend, view, sparse_dim):
+    bucket, parameter = torch.arange(60.0), nn.Parameter(torch.zeros(4, 3))
+    parameter.grad, expected = view(bucket), bucket.clone()
+    first, second = torch.randn(2, 4, 3).relu()
+    first[1] = second[1] = 0
+    view(expected).add_(2 * first - second)
+    combine([first.to_sparse(sparse_dim), second.to_sparse(sparse_dim)], [2, -1], add_to=parameter)
+    assert_near(bucket, expected, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("grads", "weights", "add_to", "message"),
     [

@@ -64,6 +64,46 @@ def test_add_to_traces_whole():
         assert_near(model.weight.grad, calls * (grads[0][0] - grads[1][0]))
 
 
+@pytest.mark.parametrize("by_module", [False, True])
+def test_add_to_keeps_each_parameters_grad_dtype(by_module):
+    grad_dtypes = [torch.float32, torch.bfloat16, None, torch.float64]
+    model = nn.ParameterList(torch.zeros(3, dtype=torch.bfloat16) for _ in grad_dtypes)
+    for parameter, dtype in zip(model, grad_dtypes, strict=True):
+        parameter.grad_dtype = dtype
+    add_to = model if by_module else list(model)
+
+    def step(grads):
+        combine(grads, [1, 2], add_to=add_to)
+
+    # torch traces no parameter that already holds a .grad of another dtype.
+    for calls, compiled in enumerate([whole(step), torch.compile(step, backend=COMPILER)], 1):
+        compiled([[torch.full((3,), value) for _ in model] for value in (1.0, 2**-12)])
+        for parameter, dtype in zip(model, grad_dtypes, strict=True):
+            expected = torch.full((3,), calls * (1 + 2**-11), dtype=dtype or torch.float32)
+            torch.testing.assert_close(parameter.grad, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda values: [float(value) for value in values],
+        lambda values: (values[0], float(values[1]), *values[2:]),
+        lambda values: [[float(value)] for value in values],
+    ],
+)
+def test_labels_and_batches_may_be_floats_that_change(form):
+    flat = torch.randn(4, 5)
+    measure = whole(lambda labels, batches: accordance(flat, labels, batches=batches))
+    for labels, batches in [
+        ([0, 1, 0, 1], [0, 0, 1, 1]),
+        ([1, 0, 0, 2], [2, 3, 2, 3]),
+        ([3, 3, 4, 5], [4, 5, 5, 4]),
+        ([7, 6, 7, 7], [6, 6, 6, 8]),
+    ]:
+        expected = reference.accordance(flat, labels, batches)
+        assert_near(measure(form(labels), form(batches)), expected)
+
+
 def test_a_traced_call_refuses_to_drop_history():
     flat = torch.ones(2, 3, requires_grad=True)
     with pytest.raises(torch._dynamo.exc.Unsupported, match="differentiable=True"):

@@ -1,6 +1,5 @@
 """differentiable=True, against finite differences and against autograd on the definition."""
 
-
 import pytest
 import torch
 
