@@ -1,10 +1,9 @@
 """CSV, TSV and sheets: finds the separator, the header, and whether quotes are syntax or text."""
 
-import importlib.util
+import csv
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from floodingx_ext.data import _names as names
 from floodingx_ext.data._bytes import lines_of
@@ -19,18 +18,6 @@ _QUOTED = re.compile(r' *"[^"]*(?:""[^"]*)*" *')
 Records = Iterator[tuple[int, list[str]]]
 
 
-def _private_csv() -> Any:
-    """Load ``csv``'s parser again. Its limit on a cell is shared by all who import it."""
-    spec: Any = importlib.util.find_spec("_csv")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.field_size_limit(MAX_BYTES)
-    return module
-
-
-_csv = _private_csv()
-
-
 class _RowError(ValueError):
     def __init__(self, source: str, line: int, cause: str):
         super().__init__(f"{source}, line {line} {cause}")
@@ -40,6 +27,8 @@ class _RowError(ValueError):
 def read_separated(source: str, text: str, options: ReadOptions) -> Table:
     if not text or text.isspace():
         raise ValueError(f"{source} is empty.")
+    # The limit is the whole process's. Putting it back could cut short another thread's reading.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     if options.separator == " " and not _is_spaced_table(source, text, options):
         return _read_labelled_lines(source, text, options)
     named = None if options.header is False else _named_header(text, options)
@@ -164,7 +153,7 @@ def _steadiest_separator(source: str, text: str, quoting: str | None) -> str:
     sample = list(itertools.islice(lines_of(text), _SAMPLE_LINES))
 
     def steadiness(separator: str) -> float:
-        reader = _csv.reader(sample, delimiter=separator, quotechar=_quote(quoting))
+        reader = csv.reader(sample, delimiter=separator, quotechar=_quote(quoting))
         quoted = [len(row) for row in reader if any(row)]
         plain = [line.count(separator) + 1 for line in sample if line.strip()]
         return max(
@@ -238,10 +227,10 @@ def _csv_records(
     def fed() -> Iterator[str]:
         for number, content in enumerate(itertools.islice(lines_of(text), start, None), start + 1):
             if number - line > _MOST_LINES_IN_A_ROW:
-                raise _csv.Error(f"a row may span at most {_MOST_LINES_IN_A_ROW:,} lines")
+                raise csv.Error(f"a row may span at most {_MOST_LINES_IN_A_ROW:,} lines")
             yield f"{content}\n"
 
-    reader = _csv.reader(
+    reader = csv.reader(
         fed(), delimiter=separator, quotechar=_quote(quoting), skipinitialspace=True, strict=True
     )
     line = start + 1
@@ -249,7 +238,7 @@ def _csv_records(
         for cells in reader:
             yield line, cells
             line = start + reader.line_num + 1
-    except _csv.Error as error:
+    except csv.Error as error:
         raise _RowError(
             source,
             line,
