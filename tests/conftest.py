@@ -24,15 +24,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # The tests of an extra that is not installed. scripts/test-attack runs those of [attack].
+WITHOUT_TEXTATTACK = ("test_exact.py", "test_gates.py")
 NEEDED_BY = {
-    "transformers": ["finetune", "data", "typed_keywords.py"],
+    "transformers": ["finetune", "data", "robustness", "typed_keywords.py"],
     "datasets": ["data", "finetune/test_two_runs.py"],
     "openpyxl": ["data"],
-    "pandas": ["finetune/test_stored_run.py"],
+    "pandas": ["finetune/test_stored_run.py", "robustness"],
+    "sklearn": ["robustness"],
     "scipy": ["cli/test_options.py", "finetune/test_train.py", "typed_keywords.py"],
     "matplotlib": ["finetune/test_train.py"],
     "accelerate": ["device/test_attack.py"],
-    "textattack": ["robustness"],
+    "textattack": [
+        f"robustness/{path.name}"
+        for path in (ROOT / "tests/robustness").glob("test_*.py")
+        if path.name not in WITHOUT_TEXTATTACK
+    ],
 }
 collect_ignore = [
     path
