@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.overfitting.plan import Case
 from floodingx_ext import LevelResult, LevelSearch, Reading
-from floodingx_ext._flooding import rule_threshold
+from floodingx_ext._flooding import Threshold, rule_threshold
 from floodingx_ext.data._named import DATASETS
 
 
@@ -21,7 +21,7 @@ class Curve:
     def load(cls, results: Path, case: Case, seed: int) -> "Curve":
         return cls(case, seed, json.loads((results / f"{case.name}-seed{seed}.json").read_text()))
 
-    def threshold(self, rule: str) -> float | None:
+    def threshold(self, rule: str) -> Threshold:
         return rule_threshold(rule, len(DATASETS[self.case.dataset].classes))
 
     def readings(self, stride: int = 1, probe_batches: int = 8) -> list[Reading]:

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from benchmarks.overfitting.plan import CASES, GRID_CASE, LEVELS
 from benchmarks.overfitting.replay import Curve, search_result, start_of_flooding
 from benchmarks.timing import markdown_table
-from floodingx_ext._flooding import RISE, RULES, draw_accordance, draw_losses
+from floodingx_ext._flooding import RULES, TURN, draw_accordance, draw_losses
 from floodingx_ext.data._named import DATASETS
 
 _SCORES = {"validation_loss": min, "accuracy": max, "perturbed_accuracy": max}
@@ -31,8 +31,11 @@ def _title(curve: Curve) -> str:
 
 def _turns(curves: Sequence[Curve]) -> str:
     def span(curve: Curve) -> str:
-        result = search_result(curve, RISE)
-        return "none" if result.level is None else f"{result.low:.2f} to {result.high:.2f}"
+        result = search_result(curve, TURN)
+        if result.low is None:
+            return "none"
+        low, high = ("†" * (end != "accordance") for end in (result.low_source, result.high_source))
+        return f"{result.low:.2f}{low} to {result.high:.2f}{high}"
 
     rows = []
     for title, group in itertools.groupby(curves, _title):
@@ -68,7 +71,7 @@ def _settings(curves: Sequence[Curve]) -> str:
         starts = [
             100 * result.history[-1].step / curve.columns["step"][-1]
             for curve in tuning
-            if (result := start_of_flooding(curve, RISE, stride, batches, patience))
+            if (result := start_of_flooding(curve, TURN, stride, batches, patience))
         ]
         readings = f"{16 // stride} or {40 // stride}"
         rows.append([readings, batches, patience, len(starts), f"{statistics.fmean(starts):.0f}%"])

@@ -12,11 +12,11 @@ from floodingx_ext._utils import install_advice
 
 # The extra that each command needs, and its summary.
 _COMMANDS = {
-    "compare": ("attack", "find out whether a training method makes a classifier harder to attack"),
+    "compare": ("train", "find out whether a training method makes a classifier harder to attack"),
     "train": ("train", "fine-tune a text classifier"),
     "find-level": ("train", "find a flood level by training once without flooding"),
     "inspect": ("train", "show how a data file is read"),
-    "attack": ("attack", "attack a classifier and measure its accuracy under attack"),
+    "attack": ("train", "attack a classifier and measure its accuracy under attack"),
     "table": ("attack", "train and attack a grid of models, and write the paper's table"),
     "info": (None, "show which kernels were built, and which one each device uses"),
 }
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _refuse(parsers.choices.get(arguments[0], parser), unknown)
         return run(**{k: v for k, v in vars(args).items() if v not in (None, [])}) or 0
     except ModuleNotFoundError as error:
-        extra = _COMMANDS[arguments[0]][0]
+        extra = "attack" if error.name == "textattack" else _COMMANDS[arguments[0]][0]
         message = f"{arguments[0]} needs {error.name}. {install_advice(extra) if extra else ''}"
     except (ValueError, OSError, ImportError) as error:
         message = str(error)
@@ -54,6 +54,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _refuse(command: argparse.ArgumentParser, unknown: list[str]) -> None:
     """argparse would show the usage of floodingx itself, not that of the command."""
-    is_data = os.path.isfile(unknown[0]) and "--file" in command.format_usage()
+    is_data = os.path.isfile(unknown[0]) and "--file" in command.format_help()
     advice = ". A data file goes after --file." if is_data else ""
     command.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")

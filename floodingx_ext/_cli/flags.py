@@ -7,19 +7,24 @@ from typing import Any
 from floodingx_ext._options import ON_OR_OFF, SWITCH, Option, Signature, flag, options_of
 
 _MOST_CHOICES_IN_USAGE = 3  # argparse prints them up to four times
+_FIRST = {"file", "model", "output", "epochs", "learning_rate", "batch_size", "edits", "examples"}
+_FIRST |= {"method", "methods", "level", "levels", "seeds", "attack", "attacks"}
 
 
 def add_flags(parser: ArgumentParser, signature: Signature, files: Collection[str] = ()) -> None:
     """``files`` names the flags that stand for the arguments ``data`` and ``validation``."""
     names = {*signature.options(), *files}
+    parser.usage = f"{parser.format_usage().removeprefix('usage: ').strip()} [flags]"
     has_methods = bool(names & {"method", "methods"})
+    first = parser.add_argument_group("for a first run")
     for title, owner in signature.sections.items():
         section = parser.add_argument_group(title)
         for name, option in options_of(owner).items():
             if name in names:
                 notes = _notes(option, signature.defaults.get(name), has_methods)
                 text = " ".join([option.help, *notes])
-                section.add_argument(flag(name), help=text.replace("%", "%%"), **_behaviour(option))
+                group = first if name in _FIRST else section
+                group.add_argument(flag(name), help=text.replace("%", "%%"), **_behaviour(option))
 
 
 def _behaviour(option: Option) -> dict[str, Any]:

@@ -10,11 +10,10 @@ from floodingx_ext._flooding.flooding import (
 from floodingx_ext._flooding.level_search import (
     RISE,
     RULES,
+    TURN,
     LevelResult,
     LevelSearch,
-    Losses,
-    level_by_any_rule,
-    level_by_rule,
+    Threshold,
     rule_threshold,
 )
 from floodingx_ext._flooding.loss import flood
@@ -27,3 +26,4 @@ from floodingx_ext._flooding.prober import (
     usual_interval,
 )
 from floodingx_ext._flooding.reading import Reading
+from floodingx_ext._flooding.rules import range_in_words

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._flooding.accumulation import GradientWatch, LossWatch
-from floodingx_ext._flooding.level_search import LevelSearch
+from floodingx_ext._flooding.level_search import LevelSearch, Threshold
 from floodingx_ext._flooding.loss import reflected
 from floodingx_ext._flooding.prober import PROBE_BATCHES, Prober
 from floodingx_ext._flooding.running_sums import RunningSums
@@ -62,7 +62,7 @@ class Flooding:
         probe_every: int | None = None,
         probe_batches: int = PROBE_BATCHES,
         patience: int = PATIENCE,
-        threshold: float | None = None,
+        threshold: Threshold = None,
         process_group: Group = None,
         parameters: Patterns | None = None,
         labels: LabelField = None,

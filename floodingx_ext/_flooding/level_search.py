@@ -3,91 +3,99 @@
 import dataclasses
 import math
 import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, SupportsFloat
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypeAlias
 
 from torch import Tensor
 
 from floodingx_ext._flooding import plots
 from floodingx_ext._flooding.reading import Reading
-from floodingx_ext._flooding.rise import find_rise
+from floodingx_ext._flooding.rules import (
+    End,
+    NotFound,
+    Range,
+    check_is_harmless,
+    find_range,
+    find_turn,
+    range_in_words,
+)
 from floodingx_ext._utils import check_state, checked_count, header
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-RISE = "rise"
-# Where accordance must rise past, as a share of its value before any learning, -1 / (classes - 1).
-_THRESHOLDS = {"zero": 0.0, "three-quarters": 0.25}
-RULES = (RISE, *_THRESHOLDS)
-_FALLBACK_RULE = "three-quarters"
+TURN, RISE = "turn", "rise"
+RULES = (TURN, RISE, "zero", "three-quarters")
 _SETTLED_SPAN = 4  # a wider range would leave the tuning runs few steps to flood
 
-
-def rule_threshold(rule: str, classes: int) -> float | None:
-    return None if rule == RISE else 0.0 - _THRESHOLDS[rule] / (classes - 1)
+Threshold: TypeAlias = float | Literal["rise"] | None
 
 
-class Losses(NamedTuple):
-    step: int
-    training: float
-    validation: float
+def rule_threshold(rule: str, classes: int) -> Threshold:
+    """Accordance starts near -1 / (classes - 1)."""
+    thresholds: dict[str, Threshold] = {RISE: "rise", "three-quarters": -0.25 / (classes - 1)}
+    return 0.0 if rule == "zero" else thresholds.get(rule)
 
 
 @dataclasses.dataclass(frozen=True)
 class LevelResult:
-    """``source`` says what the level rests on. Where it is None, so are the three numbers."""
+    """``source`` says what the level rests on, and is None where there is no level.
 
-    source: Literal["accordance", "validation loss", "training loss"] | None
+    ``low`` and ``high`` are the range for a sweep, which a run may have without a level.
+    ``low_source`` and ``high_source`` say what set them.
+    """
+
+    source: str | None
     level: float | None
     low: float | None
     high: float | None
     explanation: str
     history: tuple[Reading, ...] = dataclasses.field(repr=False)
+    low_source: End | None = None
+    high_source: End | None = None
     threshold: float | None = dataclasses.field(default=None, repr=False)
     has_turned: bool = dataclasses.field(default=False, repr=False)  # so the range is complete
 
     @property
     def is_settled(self) -> bool:
-        """Whether one run should flood now, since it cannot wait for the end of the range."""
-        if self.threshold is not None or self.low is None or self.high is None:
-            return self.has_turned
-        return self.has_turned or _SETTLED_SPAN * self.low <= self.high
+        """Whether one run should flood now. Under the rise, it cannot wait for the range's end."""
+        is_wide = _SETTLED_SPAN * (self.low or 0) <= (self.high or 0)
+        return self.level is not None and (self.has_turned or is_wide)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the losses and accordance with matplotlib, and save the figure to ``path``."""
         return plots.draw_search(list(map(vars, self.history)), vars(self), path)
 
     def __str__(self) -> str:
-        if self.source is None:
-            return f"No flood level. {self.explanation}"
-        return (
-            f"Flood level {self.level:.3g} (range {self.low:.3g} to {self.high:.3g}), "
-            f"from {self.source}. {self.explanation}"
-        )
+        found = "No flood level"
+        if self.level is not None:
+            found = f"Flood level {self.level:.3g}, from {self.source}"
+        span = "" if self.low is None else f" The range is {range_in_words(vars(self))}."
+        return f"{found}. {self.explanation}{span}"
 
 
 class LevelSearch:
     """Finds the flood level from readings of an unflooded run, several an epoch.
 
-    The range spans the training losses from where accordance clearly leaves its floor to where it
-    turns positive, or to the last reading. It stays below half of the loss of guessing. The level
-    is the geometric mean of its ends. A rise or a turn must have lasted ``patience`` readings.
+    The level is the training loss at which accordance turns positive, for ``patience`` readings.
+    Without such a turn there is none. The range is wider, and is for a sweep.
 
-    With a ``threshold``, the range is only the two losses on either side of the point where
-    accordance rises past it for good. The zero rule has 0, and the three-quarters rule has
-    -0.25 / (classes - 1).
+    A ``threshold`` selects another rule. The zero rule has 0 and the three-quarters rule has
+    -0.25 / (classes - 1), which accordance must pass by two standard errors. With ``"rise"``, the
+    level is the middle of the range.
 
     >>> search = LevelSearch()
     >>> for reading in [(1, 0.72, -0.9), (2, 0.16, -0.1), (3, 0.04, 0.2), (4, 0.01, 0.4)]:
     ...     search.update(*reading)
     >>> result = search.result()
     >>> result.low, result.level, result.high
-    (0.04, 0.12, 0.36)
+    (0.04, 0.08, 0.36)
     """
 
-    def __init__(self, patience: int = 2, *, threshold: float | None = None):
-        self._threshold = None if threshold is None else _number(threshold, "threshold", -1, 1)
+    def __init__(self, patience: int = 2, *, threshold: Threshold = None):
+        if threshold is not None and threshold != "rise":
+            threshold = _number(threshold, "threshold", -1, 1)
+        self._threshold = threshold
         self._patience = checked_count(patience, "patience", least=2)
         self._history: list[Reading] = []
 
@@ -126,54 +134,46 @@ class LevelSearch:
 
     def result(self) -> LevelResult:
         """Return what the readings so far show. Later readings can overturn it."""
-        history, threshold = tuple(self._history), self._threshold or 0.0
-        turn = len(history)
-        while turn > 0 and history[turn - 1].accordance > threshold:
-            turn -= 1
-        objection = self._objection(history[:turn], history[turn:])
-        if self._threshold is None:
-            return _from_rise(history, self._patience, None if objection else turn)
-        if objection is not None:
-            result = _from_validation_loss(history, objection)
-            return dataclasses.replace(result, threshold=threshold)
-        before, after = history[turn - 1], history[turn]
-        low, high = sorted((before.loss, after.loss))
-        turned = f"rose above {threshold:.3g}" if threshold else "turned positive"
-        explanation = (
-            f"Accordance {turned} between steps {before.step} and {after.step}, "
-            f"and has stayed so for {len(history) - turn} readings."
+        history, threshold = tuple(self._history), self._threshold
+        line = 0 if threshold == "rise" else threshold
+        turn = level = span = None
+        try:
+            turn = find_turn(history, self._patience, line)
+            before, after = history[turn - 1 : turn + 1]
+            turned = f"rose above {line:.3g}" if line else "turned positive"
+            explanation = f"Accordance {turned} between steps {before.step} and {after.step}."
+            if threshold is None:
+                check_is_harmless(_middle(before.loss, after.loss), history)
+            level = _middle(before.loss, after.loss)
+        except NotFound as cause:
+            explanation = str(cause)
+        if threshold is None or threshold == "rise":
+            try:
+                span = find_range(history, self._patience, turn)
+            except NotFound as cause:
+                level, explanation = None, f"{explanation} {cause}"
+        elif level is not None:
+            low, high = sorted((before.loss, after.loss))
+            span = Range(low, high, "accordance", "accordance")
+        source = "accordance"
+        if threshold == "rise" and span:
+            level = _middle(span.low, span.high)
+            source = source if source in span else "training loss"
+            explanation += " The level is the middle of the range."
+        return LevelResult(
+            source=None if level is None else source,
+            level=level,
+            explanation=explanation,
+            history=history,
+            threshold=line,
+            has_turned=turn is not None and span is not None,
+            **span._asdict() if span else dict.fromkeys(Range._fields),
         )
-        result = LevelResult("accordance", _middle(low, high), low, high, explanation, history)
-        return dataclasses.replace(result, threshold=threshold, has_turned=True)
-
-    def _objection(self, earlier: Sequence[Reading], turned: Sequence[Reading]) -> str | None:
-        threshold = self._threshold or 0.0
-        line = f"{threshold:.3g}" if threshold else "zero"
-        high, low = (f"above {line}", f"below {line}") if threshold else ("positive", "negative")
-        if not turned:
-            if not earlier:
-                return "There are no readings."
-            if all(reading.accordance <= threshold for reading in earlier):
-                return (
-                    f"Accordance never turned {high}, and was last {earlier[-1].accordance:+.3g}."
-                )
-            return f"Accordance was {high} for a while, but did not stay so."
-        if all(reading.accordance >= threshold for reading in earlier):
-            return f"Accordance was never {low}, so it has no turn to {high}."
-        if len(turned) < self._patience:
-            return (
-                f"Accordance has been {high} for only {len(turned)} of the "
-                f"{self._patience} readings that a turn must last."
-            )
-        noise = math.hypot(*(reading.standard_error or 0 for reading in turned))
-        if sum(reading.accordance - threshold for reading in turned) <= 2 * noise:
-            return f"Accordance is {high}, but within two standard errors of {line}."
-        return None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the readings, in types that JSON can hold."""
         history = list(map(dataclasses.asdict, self._history))
-        return {**header("LevelSearch", 1), "threshold": self._threshold, "history": history}
+        return {**header("LevelSearch", 1), "rule": self._threshold, "history": history}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume. A search without a ``threshold`` of its own takes that of the state."""
@@ -182,85 +182,13 @@ class LevelSearch:
         for reading in state["history"]:
             loaded.update(**reading)
         self._history = loaded._history
-        if self._threshold is None:  # a state without one is from when zero was the default
-            self._threshold = state.get("threshold", 0.0)
+        if self._threshold is None:  # the default was first the zero rule, and then the rise
+            earlier = state.get("threshold", 0.0)
+            self._threshold = state.get("rule", RISE if earlier is None else earlier)
 
 
-def _middle(low: float, high: float) -> float:
-    return math.sqrt(low * high) or high / 2
-
-
-def _from_rise(history: tuple[Reading, ...], patience: int, turn: int | None) -> LevelResult:
-    explanation, source, low, high = find_rise(history, patience, turn)
-    if source is None:
-        return LevelResult(None, None, None, None, explanation, history)
-    level = _middle(low, high)
-    return LevelResult(source, level, low, high, explanation, history, has_turned=turn is not None)
-
-
-def _around_best(losses: Sequence[Losses]) -> tuple[int, float, float, float] | None:
-    """Return the step of the lowest validation loss, and the training loss at and around it."""
-    best = min(range(len(losses)), key=lambda index: losses[index].validation, default=-1)
-    if best == len(losses) - 1:
-        return None
-    near = [each.training for each in losses[max(best - 1, 0) : best + 2]]
-    return losses[best].step, losses[best].training, min(near), max(near)
-
-
-def _from_validation_loss(history: tuple[Reading, ...], objection: str) -> LevelResult:
-    losses = [
-        Losses(r.step, r.loss, r.validation_loss) for r in history if r.validation_loss is not None
-    ]
-    if not (found := _around_best(losses)):
-        explanation = f"{objection} Validation loss has not turned either." if losses else objection
-        return LevelResult(None, None, None, None, explanation, history)
-    explanation = (
-        f"{objection} This is not the accordance criterion: these are the training losses around "
-        f"step {found[0]}, where validation loss was lowest."
-    )
-    return LevelResult("validation loss", *found[1:], explanation, history)
-
-
-def level_by_rule(
-    readings: Sequence[Reading], rule: str, patience: int, classes: int
-) -> LevelResult:
-    """Validation loss has no say in it."""
-    search = LevelSearch(patience, threshold=rule_threshold(rule, classes))
-    for reading in readings:
-        search.update(**vars(dataclasses.replace(reading, validation_loss=None)))
-    return search.result()
-
-
-def level_by_any_rule(
-    readings: Sequence[Reading],
-    losses: Sequence[Losses],
-    final_loss: float,
-    rule: str,
-    patience: int,
-    classes: int,
-) -> tuple[str, LevelResult]:
-    """Try ``rule``, the three-quarters rule, the lowest validation loss, and the final loss.
-
-    The rise needs no fallback: where it gives no level, any would be near the loss of guessing.
-    """
-    if rule == RISE:
-        return rule, level_by_rule(readings, rule, patience, classes)
-    remarks = ""
-    for name in dict.fromkeys((rule, _FALLBACK_RULE)):
-        if (result := level_by_rule(readings, name, patience, classes)).source is not None:
-            remarks += f"The {name} rule gave the level: {result.explanation}"
-            return name, dataclasses.replace(result, explanation=remarks)
-        remarks += f"The {name} rule gave no level: {result.explanation} "
-    if found := _around_best(losses):
-        remarks += "The level is the training loss where validation loss was lowest."
-        return "validation-loss", LevelResult("validation loss", *found[1:], remarks, ())
-    remarks += (
-        "Validation loss had no minimum either, so the level is the final training loss. The "
-        "model had not begun to overfit, and few steps will be flooded: try more epochs."
-    )
-    return "final-loss", LevelResult(
-        "training loss", final_loss, final_loss, final_loss, remarks, ()
-    )
+def _middle(one: float, other: float) -> float:
+    return math.sqrt(one * other) or max(one, other) / 2
 
 
 def _number(value: SupportsFloat, argument: str, low: float = 0, high: float = math.inf) -> float:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from floodingx_ext._flooding.rules import range_in_words
 from floodingx_ext._utils import Target, new_figure, saved_figure
 
 if TYPE_CHECKING:
@@ -18,13 +19,13 @@ def draw_search(readings: Sequence[Record], search: Record, path: Target) -> "Fi
     losses, accordance = figure.subplots(2, sharex=True)
     draw_losses(losses, readings)
     draw_accordance(accordance, readings, search["threshold"])
-    if search["source"] is None:
-        losses.set_title("No flood level")
-    else:
-        low, level, high = search["low"], search["level"], search["high"]
+    losses.set_title("No flood level")
+    if (level := search["level"]) is not None:
         losses.set_title(f"Flood level {level:.3g}, from {search['source']}")
-        losses.axhspan(low, high, color="C2", alpha=0.2, label=f"range {low:.3g} to {high:.3g}")
         losses.axhline(level, color="C2", linewidth=1)
+    if search["low"] is not None:
+        label = range_in_words(search)
+        losses.axhspan(search["low"], search["high"], color="C2", alpha=0.2, label=label)
     losses.set(ylabel="loss")
     accordance.set(xlabel="step", ylabel="accordance")
     losses.legend()

@@ -19,6 +19,7 @@ def owners() -> list[tuple[Any, list[str]]]:
     with torch.inference_mode(False), torch.enable_grad():
         sine = torch.ones((), device="cpu", requires_grad=True).sin()
         result = Identity.apply(sine)
+    # Reading a record off a Function that saved nothing raises in torch 2.11, hence its class.
     return [
         (torch.Tensor, ["_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks"]),
         (torch.nn.Module(), ["_modules", "_parameters", "_buffers"]),
@@ -31,7 +32,7 @@ def owners() -> list[tuple[Any, list[str]]]:
         (importlib.import_module("torch.utils._python_dispatch"), ["TorchDispatchMode"]),
         (sine.grad_fn, ["_input_metadata", "_sequence_nr", "_raw_saved_self"]),
         (getattr(sine.grad_fn, "_raw_saved_self", None), ["unpack_hook"]),
-        (result.grad_fn, ["_forward_cls", "_raw_saved_tensors"]),
+        (type(result.grad_fn), ["_forward_cls", "_raw_saved_tensors"]),
     ]
 
 

@@ -3,11 +3,17 @@
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from floodingx_ext._options import flag
 
-_ARGUMENTS = {"file": "data", "validation_file": "validation=validation"}
+_ARGUMENTS = {"file": "data", "validation_file": "validation"}
+
+
+def beside(folder: Path, suffix: str) -> Path:
+    folder = folder.resolve() if folder.name in ("", "..") else folder
+    return folder.with_name(f"{folder.name}-{suffix}")
 
 
 def call_text(
@@ -19,13 +25,16 @@ def call_text(
         return shlex.join(
             ["floodingx", name, *map(os.fspath, models), *_flags({**files, **options})]
         )
-    keywords = [
-        f"{k}={os.fspath(v) if isinstance(v, os.PathLike) else v!r}" for k, v in options.items()
-    ]
-    arguments = [_ARGUMENTS[name] for name in files]
+    values = {_ARGUMENTS[name]: file for name, file in files.items()} | dict(options)
     if models:
-        arguments.append("models=models")
-    return f"{name}({', '.join(arguments + keywords)})"
+        values["models"] = list(models)
+    return f"{name}({', '.join(f'{key}={_literal(key, value)}' for key, value in values.items())})"
+
+
+def _literal(name: str, value: Any) -> str:
+    """What is in memory goes by the name of its argument."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return repr(value) if isinstance(value, (str, int, float, tuple)) else name
 
 
 def _flags(options: Mapping[str, Any]) -> list[str]:

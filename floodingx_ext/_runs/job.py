@@ -20,7 +20,10 @@ class RunOptions:
         help="The folder for the results (default: one in runs/, named after the data or model).",
     )
     overwrite: bool = option(
-        SWITCH, False, help="Discard this command's work in --output and start again."
+        SWITCH,
+        False,
+        help="Replace a run or an attack in --output, instead of resuming it. compare replaces "
+        "only those that differ from what it is asked for.",
     )
     device: str | None = option(
         NAME,

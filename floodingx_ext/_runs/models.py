@@ -75,6 +75,18 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def load_weights(name: str, **options: Any) -> tuple[Any, list[str], list[str]]:
+    """Return a classifier, the saved weights that it has no use for, and those that it made up."""
+    import transformers
+
+    model, loading = transformers.AutoModelForSequenceClassification.from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True, **options
+    )
+    # transformers 4 names a weight of another size, and transformers 5 adds its shapes.
+    resized = [key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"]]
+    return model, sorted(loading["unexpected_keys"]), [*loading["missing_keys"], *resized]
+
+
 def make_ready(model: Any, tokenizer: Any) -> None:
     if getattr(model, "use_kernels", False):  # or a model on a GPU would fetch code from the hub
         model.set_use_kernels(False)

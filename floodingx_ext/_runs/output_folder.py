@@ -25,6 +25,10 @@ class FolderInUseError(ValueError):
     pass
 
 
+class NeedsOverwriteError(ValueError):
+    pass
+
+
 class OutputFolder:
     def __init__(self, path: Path):
         self.path = path
@@ -58,7 +62,7 @@ class OutputFolder:
             if stored.get(name, value) != value
         ]
         if differences := differences + other_differences:
-            raise ValueError(
+            raise NeedsOverwriteError(
                 f"--output {self.path} holds another run: {'; '.join(differences)}. "
                 "Choose another folder, or pass --overwrite to replace that run."
             )
@@ -100,7 +104,7 @@ class OutputFolder:
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         self.write_text(name, json.dumps(content, indent=2) + "\n")
 
-    def read_json(self, name: str, kind: str, fields: list[str]) -> dict[str, Any]:
+    def read_json(self, name: str | Path, kind: str, fields: list[str]) -> dict[str, Any]:
         with self.reading(name):
             content: dict[str, Any] = json.loads((self.path / name).read_bytes())
             check_state(content, kind, 1, fields)
@@ -111,11 +115,12 @@ class OutputFolder:
             return list(map(json.loads, (self.path / name).read_bytes().split(b"\n")[:-1]))
 
     @contextlib.contextmanager
-    def reading(self, name: str, advice: str = "") -> Iterator[None]:
+    def reading(self, name: str | Path, advice: str = "") -> Iterator[None]:
         try:
             yield
         except (ValueError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            raise ValueError(f"{self.path / name} cannot be read: {error}{advice}") from None
+            kind = NeedsOverwriteError if advice else ValueError
+            raise kind(f"{self.path / name} cannot be read: {error}{advice}") from None
 
 
 def without_nan(record: dict[str, Any]) -> dict[str, Any]:

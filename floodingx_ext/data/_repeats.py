@@ -1,4 +1,4 @@
-"""Rows whose texts are equal up to case, white space and Unicode form."""
+"""Rows whose texts are equal up to case, white space and Unicode form, or lie in one another."""
 
 import dataclasses
 import hashlib
@@ -10,6 +10,7 @@ from collections.abc import Hashable, Set
 from floodingx_ext.data._examples import Examples
 
 KEY_BYTES = 8
+_MOST_CANDIDATES, _LEAST_WORDS = 200, 6
 _ZERO_WIDTH_SPACE = re.compile("[\u200b\u2060\ufeff]")
 
 
@@ -40,6 +41,27 @@ def one_row_per_text(examples: Examples) -> dict[bytes, int]:
         return max(rows, key=lambda row: votes[examples.labels[row]])
 
     return {key: representative(rows) if rows[1:] else rows[0] for key, rows in groups.items()}
+
+
+def containers_of(examples: Examples) -> list[list[int]]:
+    """Return for each row those that contain its words and more, as SST-2's sentences do.
+
+    A few words recur in any file, so they count only where many rows are such phrases.
+    """
+    texts = [f" {' '.join(_folded(' '.join(row)).split())} " for row in examples.texts]
+    rows_with = defaultdict(list)
+    for row in sorted(range(len(texts)), key=lambda row: -len(texts[row])):
+        for word in set(texts[row].split()):
+            rows_with[word].append(row)
+    containers = []
+    for text in texts:
+        candidates = min((rows_with[word] for word in text.split()), key=len, default=[])
+        longer = (row for row in candidates[:_MOST_CANDIDATES] if len(texts[row]) > len(text))
+        containers.append([row for row in longer if text in texts[row]])
+    if 2 * sum(map(bool, containers)) > len(texts):
+        return containers
+    pairs = zip(texts, containers, strict=True)
+    return [own if len(text.split()) >= _LEAST_WORDS else [] for text, own in pairs]
 
 
 def new_rows(examples: Examples, trained: Set[Hashable]) -> Examples:

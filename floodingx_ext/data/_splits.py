@@ -13,7 +13,7 @@ from floodingx_ext._options import FILE, FOLDER, SHARE, Parsed, one_of, option, 
 from floodingx_ext.data import _named as named
 from floodingx_ext.data._examples import Examples, check_several_classes, label_key
 from floodingx_ext.data._reading import read_examples
-from floodingx_ext.data._repeats import new_rows, one_row_per_text, text_key
+from floodingx_ext.data._repeats import containers_of, new_rows, one_row_per_text, text_key
 from floodingx_ext.data._table import ReadKeywords, ReadOptions, shown
 
 _HELD_OUT = 0.1
@@ -62,7 +62,7 @@ class DataSource:
     )
     split_seed: int = option(whole(0), 0, help="Random seed for holding out and sampling rows.")
     validates_on_test: bool = False  # a named data set without development rows keeps all its rows
-    split_version: int = 2  # 1 took no notice of equal texts; runs that began with it keep it
+    split_version: int = 3  # 1 took no notice of equal texts, and 2 none of phrases
 
     @classmethod
     def of(cls, data: Any, validation: Any, parsed: Parsed) -> "DataSource":
@@ -128,16 +128,6 @@ class Splits:
             )
         return rows
 
-    def within_training(self) -> "Splits | None":
-        """Split the training rows again, for a choice that the validation rows must not make."""
-        seed = self.source.split_seed
-        train, held = hold_out(self.train, _HELD_OUT, seed)
-        if not held:
-            return None
-        if most := self.source.validation_rows:
-            held = sample(held, max(most, len(self.classes)), seed, "--validation-rows")
-        return dataclasses.replace(self, train=train, validation=held)
-
     def validated_on(self, count: int | None) -> "Splits":
         """Return these splits with a sample of the validation rows."""
         rows = sample(self.validation, count, self.source.split_seed, "--validation-rows")
@@ -163,7 +153,7 @@ def load_splits(source: DataSource, inherited: Set[bytes] = frozenset()) -> Spli
     if validation is None and source.validates_on_test and source.dataset:
         validation = evaluation_rows(source)
     if validation is None:
-        split = _hold_out_rows if source.split_version == 1 else hold_out
+        split = [_hold_out_rows, hold_out, _hold_out_whole_texts][source.split_version - 1]
         train, validation = split(train, source.validation_share or _HELD_OUT, source.split_seed)
         if not validation:
             raise ValueError(
@@ -240,6 +230,23 @@ def _shuffled_by_class(examples: Examples, seed: int) -> list[list[int]]:
     for row in rows:
         by_class[examples.labels[row]].append(row)
     return list(by_class.values())
+
+
+def _hold_out_whole_texts(examples: Examples, share: float, seed: int) -> tuple[Examples, Examples]:
+    """A phrase of another row is never held out, and is dropped unless a kept row contains it."""
+    containers = containers_of(examples)
+    wholes = examples.take([row for row, own in enumerate(containers) if not own])
+    kept, held = hold_out(wholes, share, seed)
+    kept_positions = set(kept.positions)
+    rows = [
+        row
+        for row, own in enumerate(containers)
+        if any(examples.positions[whole] in kept_positions for whole in own or [row])
+    ]
+    if dropped := len(examples) - len(wholes) - len(rows) + len(kept):
+        notes = [*held.notes, f"Left out {dropped:,} row(s) that are phrases of these."]
+        held = dataclasses.replace(held, notes=notes)
+    return examples.take(rows), held
 
 
 def hold_out(examples: Examples, share: float, seed: int) -> tuple[Examples, Examples]:

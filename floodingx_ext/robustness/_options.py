@@ -89,7 +89,7 @@ class TrainingPlan:
         (),
         help="Flood plain training at each of these levels. compare picks the best on a third of "
         f"the rows and judges it on the others, and with {AUTO} it spreads four levels over the "
-        "range that accordance marks.",
+        "range that the plain run finds.",
     )
     seeds: tuple[int, ...] = option(
         whole(0), (Settings.seed,), help="Train one model with each of these random seeds."
@@ -137,12 +137,17 @@ def attack_settings(names: Iterable[str], parsed: Parsed) -> list[AttackSettings
     return [parsed.make(AttackSettings, attack=name) for name in dict.fromkeys(names)]
 
 
+def can_search() -> bool:
+    """This is quicker than importing TextAttack."""
+    return importlib.util.find_spec("textattack") is not None
+
+
 def usable_attacks(
     function: str, names: Sequence[str], are_given: bool
 ) -> tuple[list[str], list[str]]:
-    """Also return a note on those left out. This is quicker than importing TextAttack."""
+    """Also return a note on those left out."""
     exact = [name for name in names if name in EXACT]
-    if len(exact) == len(names) or importlib.util.find_spec("textattack"):
+    if len(exact) == len(names) or can_search():
         return list(names), []
     if are_given or not exact:
         message = f"{function} needs textattack. {install_advice('attack')}"

@@ -3,12 +3,15 @@
 import csv
 import io
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 
 import jinja2
 from tabulate import tabulate
 
 from floodingx_ext.robustness._changes import passages
+
+WIDTH = 100  # of text for a terminal
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
@@ -41,6 +44,20 @@ def as_csv(rows: Iterable[Sequence[object]]) -> str:
 
 def text_table(rows: Sequence[Sequence[str]]) -> str:
     return str(tabulate(rows, tablefmt="plain", disable_numparse=True))
+
+
+def narrow_table(rows: Sequence[Sequence[str]]) -> str:
+    """Columns that do not fit go into a further table, beside the first column again."""
+    cells = [[textwrap.fill(cell, WIDTH // 3) for cell in row] for row in rows]
+    tables, start = [], 1
+    while start < len(cells[0]):
+        for end in range(len(cells[0]), start, -1):
+            table = text_table([[row[0], *row[start:end]] for row in cells])
+            if max(map(len, table.splitlines())) <= WIDTH:
+                break
+        tables.append(table)
+        start = end
+    return "\n\n".join(tables)
 
 
 def as_markdown(text: str) -> str:

@@ -14,12 +14,13 @@ from transformers.utils import logging
 from floodingx_ext import finetune, robustness
 from floodingx_ext._cli import commands
 from floodingx_ext._options import options_of
+from floodingx_ext.finetune import _train
 from tests.finetune.fixtures import small_model  # noqa: F401
 from tests.finetune.helpers import write_rows
 
 SIGNATURES = {
-    finetune.train: finetune.TRAIN,
-    finetune.find_level: finetune.FIND_LEVEL,
+    finetune.train: _train.TRAIN,
+    finetune.find_level: _train.FIND_LEVEL,
     robustness.attack: robustness.ATTACK,
     robustness.compare: robustness.COMPARE,
 }
@@ -57,7 +58,7 @@ def test_a_run_is_a_model_to_train_on_and_leaves_the_callers_state(small_model, 
     first = finetune.train(rows, model=small_model, method="plain", epochs=1, output=tmp_path / "a")
     assert state() == before
     second = finetune.train(rows, model=first, method="plain", epochs=1, output=tmp_path / "b")
-    stored = finetune.StoredRun(second.output).description()
-    assert finetune.base_model_of(stored) == str(first.output)
+    stored = _train.StoredRun(second.output).description()
+    assert _train.base_model_of(stored) == str(first.output)
     with pytest.raises(TypeError, match="model must be a string, not a Linear"):
         finetune.train(rows, model=torch.nn.Linear(1, 1))

@@ -240,3 +240,35 @@ def test_bad_data_is_refused_before_a_model_loads(
     monkeypatch.chdir(write(tmp_path, files))
     assert re.search(message, floodingx("train", "--model=./none", *flags.split(), fails=True))
     assert not (tmp_path / "runs").exists()
+
+
+def split_of(texts, tmp_path):
+    lines = (f"{text}\t{row % 2}\n" for row, text in enumerate(texts))
+    (file := tmp_path / "rows.tsv").write_text("text\tlabel\n" + "".join(lines))
+    splits = load_splits(DataSource(file=file))
+    return ([text.lower() for (text,) in own.texts] for own in (splits.train, splits.validation))
+
+
+SENTENCES = [[f"{word}{row}" for word in "abcdefghij"] for row in range(60)]
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        lambda words: [words[:2], words[3:], words[4:5]],  # as in SST-2
+        lambda words: [words[:7]] * (words[0] < "a3"),  # some texts are cut short
+        lambda words: [["re:", *words]],  # a reply that quotes
+        lambda words: [[word.upper() for word in words[1:]]],
+    ],
+)
+def test_no_held_out_row_shares_a_text_with_a_training_row(tmp_path, pieces):
+    rows = [" ".join(own) for words in SENTENCES for own in (words, *pieces(words))]
+    train, held = split_of(rows, tmp_path)
+    assert (len(held), len(train) > 0.85 * len(rows)) == (6, True)
+    assert not set(" ".join(train).split()) & set(" ".join(held).split()) - {"re:"}
+
+
+def test_a_few_words_that_recur_are_rows_of_their_own(tmp_path):
+    rows = [" ".join(words) for words in SENTENCES] + [words[0] for words in SENTENCES[:20]]
+    train, held = split_of(rows, tmp_path)
+    assert (len(train), len(held)) == (72, 8)

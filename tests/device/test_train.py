@@ -11,12 +11,11 @@ from floodingx_ext import flood
 from floodingx_ext._runs import Processes
 from floodingx_ext.finetune import FloodingTrainer, train
 from floodingx_ext.finetune._train import TRAINING_METHODS
-from floodingx_ext.finetune._train.classifier import Classifier, ready_mask
+from floodingx_ext.finetune._train.classifier import Classifier
 from floodingx_ext.finetune._train.learner import Learner
 from floodingx_ext.finetune._train.methods import METHODS
 from tests.device.helpers import only_mps, waits_of
 from tests.finetune.helpers import (
-    SIZES,
     job_for,
     log_of,
     result_of,
@@ -88,27 +87,14 @@ def test_a_run_resumes_on_the_other_device(run, floodingx, tmp_path, device, met
 @pytest.mark.parametrize(
     "method", ["plain", "flooding", "label-smoothing", "consistency", "pgd", "freelb", "tavat"]
 )
-def test_a_step_waits_once(small_model, device, method):
+def test_a_step_waits_once_beside_the_waits_of_transformers(small_model, device, method):
     options = {"flooding": {"level": 0.9}, "consistency": {"edit_kind": "typos"}}.get(method, {})
     job = job_for(small_model, method, 16, Processes(device), micro_batch_size=4, **options)
     learner = Learner(job, METHODS[method])
-    assert [waits_of(learner.step) for _ in range(3)] == [1, 1, 1]
-
-
-@pytest.mark.parametrize(
-    "family", ["Bert", "Roberta", "XLMRoberta", "Albert", "Electra", "DistilBert"]
-)
-def test_a_ready_mask_changes_no_logit(family):
-    sizes = {"dim": 16, "n_layers": 1, "n_heads": 2} if family == "DistilBert" else SIZES
-    config = getattr(transformers, f"{family}Config")(vocab_size=20, initializer_range=0.5, **sizes)
-    model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
-    ids, mask = (
-        torch.randint(2, 20, (3, 6)),
-        (torch.arange(6) < torch.tensor([[6], [2], [4]])).long(),
-    )
-    ready = ready_mask(model.config, mask)
-    assert ready.ndim > 2 or transformers.__version__.startswith("4.")
-    torch.testing.assert_close(model(ids, ready).logits, model(ids, mask).logits)
+    batch, passes = job.classifier.encode(job.splits.train, range(4)), []
+    own = waits_of(lambda: job.classifier.forward(batch))  # it may look at the attention mask
+    job.classifier.model.register_forward_hook(lambda *_: passes.append(1))
+    assert sum(waits_of(learner.step) for _ in range(3)) <= 3 + own * len(passes)
 
 
 @pytest.mark.parametrize("way", ["set_default_device", "with"])

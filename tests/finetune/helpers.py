@@ -104,8 +104,10 @@ def as_of_an_earlier_release(folder):
     stored = StoredRun(folder).description()
     stored["settings"]["model"] = base_model_of(stored)
     stored["source"] |= {name: str(path) for name, path in source_of(stored).paths().items()}
-    del stored["trained_on"], stored["places"], stored["edit_set"]
+    for name in ("trained_on", "paths", "rows", "edit_set"):
+        del stored[name]
     del stored["source"]["split_version"]
+    StoredRun(folder).private_file.unlink()
     (folder / "settings.json").write_text(json.dumps(stored))
 
 

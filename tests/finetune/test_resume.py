@@ -86,7 +86,7 @@ def test_a_broken_run_ends_as_an_unbroken_one(run, floodingx, tmp_path, method, 
 
 
 def test_flooding_x_resumes_on_either_side_of_finding_its_level(run, tmp_path):
-    flags = ("--epochs=16", "--probe-every=6", "--checkpoint-every=2")
+    flags = ("--epochs=16", "--probe-every=6", "--checkpoint-every=2", "--rule=rise")
     run("whole", *flags, method="flooding-x")
     (found,) = [event["step"] for event in log_of(tmp_path / "whole") if event["event"] == "level"]
     for steps in (found - 1, 9):

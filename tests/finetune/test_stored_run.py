@@ -6,17 +6,17 @@ from pathlib import Path
 
 import pandas
 import pytest
+from safetensors.torch import save_file
 
 from floodingx_ext import _edits
 from floodingx_ext.data import DataSource, load_splits, text_key
 from floodingx_ext.finetune import find_level, train
 from floodingx_ext.finetune._train import StoredRun, base_model_of, source_of
 from floodingx_ext.finetune._train.learner import Learner
-from floodingx_ext.finetune._train.places import find, place_of
 from floodingx_ext.robustness._table.command import TABLE, table_plans
 from floodingx_ext.robustness._verdict.compare import COMPARE
 from floodingx_ext.robustness._verdict.models import to_train, training_plan
-from tests.finetune.helpers import as_of_an_earlier_release, make_rows, write_rows
+from tests.finetune.helpers import as_of_an_earlier_release, make_rows, weights, write_rows
 from tests.finetune.test_resume import Killed, at_call, die
 from tests.reference import ROOT
 
@@ -64,7 +64,7 @@ def test_the_trained_rows_are_known_without_the_data_and_through_a_base_model(qu
     assert StoredRun(result.output).validation_rows().texts == result.validation.texts
     known |= trained_on("rows.csv", **split)
     (tmp_path / "rows.csv").unlink()
-    assert StoredRun(result.output.rename("shared")).trained_keys() == known
+    assert StoredRun(result.output).trained_keys() == known
     assert StoredRun(Path("some/hub-model")).trained_keys() == set()
 
 
@@ -103,7 +103,7 @@ def test_a_run_keeps_the_split_that_it_was_begun_with(quick, tmp_path, command, 
     assert len(command("rows.csv", output="out", overwrite=True, **quick).validation) == 4
 
 
-def test_models_that_join_a_folder_get_its_split_and_its_finished_models(quick, tmp_path):
+def test_no_new_model_takes_the_split_of_an_older_folder(quick, tmp_path):
     triple(tmp_path / "rows.csv")
     file, output = Path("rows.csv"), Path("out")
     quick |= {"group_by_length": True}
@@ -112,11 +112,11 @@ def test_models_that_join_a_folder_get_its_split_and_its_finished_models(quick, 
         patch.setattr(DataSource, "split_version", 1)
         train(file, method="label-smoothing", output=folder, **quick)
     as_of_an_earlier_release(folder)
-    for overwrite, models, rows in [(False, 3, 12), (True, 2, 4)]:
-        plan = training_plan(DataSource(file=file), COMPARE.parse(quick), output, overwrite)
-        assert [len(own.targets.examples) for own in to_train(plan)] == [rows] * models
+    plan = training_plan(DataSource(file=file), COMPARE.parse(quick), output, False)
+    assert {len(own.targets.examples) for own in to_train(plan)} == {4}
     (plan,) = table_plans(TABLE.parse({"seeds": [7]}), output, file)
-    assert len(plan.models()[0].targets.examples) == 12
+    assert len(plan.models()[0].targets.examples) == 4
+    assert len(StoredRun(folder).validation_rows()) == 12
 
 
 def test_a_table_attacks_no_test_row_that_is_trained_on(quick, tmp_path):
@@ -160,8 +160,7 @@ def test_the_folder_holds_no_path_but_finds_its_files_from_anywhere(
     rows, held = write_rows(home / "rows.csv"), write_rows(home / "held.csv", 10, seed=3)
     given = quick | {"method": "flooding-x-two-runs", "probe_every": 2, "probe_batches": 2}
     given |= {"edits": 0.2, "edit_kind": "typos", "wordnet": home, "output": output}
-    given["rule"] = "zero"  # its fallback adds a third run, whose folder is searched too
-    stopped(train, rows, validation=held, step=13, **given | {"model": "private/base"})
+    stopped(train, rows, validation=held, step=8, **given | {"model": "private/base"})
     assert (output / "checkpoint.pt").exists()
     assert files_with_a_path() == []
 
@@ -172,7 +171,7 @@ def test_the_folder_holds_no_path_but_finds_its_files_from_anywhere(
     result = train("../rows.csv", validation=held, **given | {"model": "."})
     assert "Resuming" in capsys.readouterr().err
     assert files_with_a_path() == []
-    run = StoredRun(shutil.copytree(output, tmp_path / "other/moved"))
+    run = StoredRun(output)
     assert run.validation_rows().texts == result.validation.texts
     assert base_model_of(run.description()) == str(base)
     assert source_of(run.description()).file == rows
@@ -185,6 +184,36 @@ def test_the_folder_holds_no_path_but_finds_its_files_from_anywhere(
         run.validation_rows()
 
 
+def test_a_shared_folder_confirms_no_training_text(quick, tmp_path):
+    run = StoredRun(train("rows.csv", method="flooding-x-two-runs", **quick).output)
+    keys = run.description()["trained_on"]["own"].encode()
+    assert keys in run.private_file.read_bytes()
+    assert run.path.resolve() not in run.private_file.parents
+    files = [path for path in run.path.rglob("*") if path.is_file()]
+    assert [path for path in files if keys[:24] in path.read_bytes()] == []
+    assert [path for path in files if "private" in path.name] == []
+
+
+def test_the_private_file_of_other_rows_is_ignored(quick, tmp_path):
+    run = StoredRun(train("rows.csv", method="plain", output="one", **quick).output)
+    other = train(write_rows(tmp_path / "b.csv", seed=5), method="plain", output="two", **quick)
+    StoredRun(other.output).private_file.replace(run.private_file)
+    assert run.trained_keys() == trained_on("rows.csv")
+
+
+@pytest.mark.parametrize("fault", ["_orig_mod.", "module.", "vocab_size", "num_hidden_layers"])
+def test_no_run_starts_from_random_weights(quick, tmp_path, fault):
+    base = shutil.copytree(quick["model"], tmp_path / "base")
+    if fault.endswith("."):
+        renamed = {fault + name: weight for name, weight in weights(base).items()}
+        save_file(renamed, base / "model.safetensors", {"format": "pt"})
+    else:
+        config = json.loads((base / "config.json").read_text())
+        (base / "config.json").write_text(json.dumps(config | {fault: config[fault] + 1}))
+    with pytest.raises(ValueError, match=r"word_embeddings|layer\.1|embeddings\.LayerNorm"):
+        train("rows.csv", method="plain", **quick | {"model": base})
+
+
 def test_the_folder_of_a_named_data_set_holds_no_path(quick, tmp_path):
     (data := tmp_path / "private/sets/sst2").mkdir(parents=True)
     write_rows(data / "train.csv")
@@ -192,21 +221,3 @@ def test_the_folder_of_a_named_data_set_holds_no_path(quick, tmp_path):
     result = train(dataset="sst2", data_dir=data.parent, method="plain", **quick)
     assert "private" not in (result.output / "settings.json").read_text()
     assert StoredRun(result.output).validation_rows().texts == result.validation.texts
-
-
-def test_a_place_is_found_among_many_and_below_a_folder_that_cannot_be_listed(
-    tmp_path, monkeypatch
-):
-    def iterdir(folder):
-        if folder == tmp_path:
-            raise PermissionError
-        return listing(folder)
-
-    (home := tmp_path / "some one \u00e9").mkdir()
-    for number in range(600):
-        (home / str(number)).touch()
-    listing = Path.iterdir
-    monkeypatch.setattr(Path, "iterdir", iterdir)
-    monkeypatch.chdir(home)
-    assert find(place_of(home / "599")) == home / "599"
-    assert find(place_of(home / "600")) is None

@@ -28,7 +28,7 @@ from tests.finetune.helpers import (
     weights,
     write_rows,
 )
-from tests.reference import ROOT
+from tests.reference import ROOT, run_python
 
 
 @pytest.fixture
@@ -149,9 +149,8 @@ def test_flooding_x_is_plain_training_until_it_finds_a_level(floodingx, quick, t
 
 
 def test_flooding_x_climbs_once_it_has_found_a_level(floodingx, quick, tmp_path):
-    printed = floodingx(
-        "train", *quick, "--epochs=10", "--probe-every=6", "--probe-batches=4", "--output=x"
-    )
+    probing = ["--probe-every=6", "--probe-batches=4", "--rule=rise"]
+    printed = floodingx("train", *quick, "--epochs=10", *probing, "--output=x")
     log = log_of(tmp_path / "x")
     (found,) = [event for event in log if event["event"] == "level"]
     assert f"Flooded at {found['level']:.3g}" in printed
@@ -167,9 +166,9 @@ def test_find_level_prints_a_command_that_works_as_printed(floodingx, quick, tmp
     name = "-my rows; $(x).csv"
     (tmp_path / name).write_text((tmp_path / "rows.csv").read_text().replace("text,", "it's,", 1))
     flags = [f"--file={name}", "--text", "it's", "--header", "--epochs=10", "--probe-every=9"]
-    printed = floodingx("find-level", *quick, *flags, "--output=search")
+    printed = floodingx("find-level", *quick, *flags, "--rule=rise", "--output=search")
     search = result_of(tmp_path / "search")["search"]
-    assert f"{search['level']:.3g} (range {search['low']:.3g} to {search['high']:.3g})" in printed
+    assert f"Flood level {search['level']:.3g}, from {search['source']}" in printed
     assert (tmp_path / "search/search.png").read_bytes().startswith(b"\x89PNG")
     assert (tmp_path / "search/accordance.png").read_bytes().startswith(b"\x89PNG")
     program, *command = shlex.split(printed.splitlines()[-1])
@@ -248,7 +247,7 @@ def test_bad_flags_are_named(floodingx, quick, flags, message):
     ("command", "present", "absent"),
     [
         ("train", "Number of passes over the training rows. (default: 10; 6 for pgd", "--attacks"),
-        ("find-level", "A stored search keeps its rule. (default: rise)", "--adv-steps"),
+        ("find-level", "turn, rise, zero, three-quarters. (default: turn)", "--adv-steps"),
         ("compare", "Number of passes over the training rows. (default: 10)", "--preset"),
         ("table", "--levels LEVEL [LEVEL ...] Flood plain training", "--fail-if-easier"),
         ("inspect", "--keep-labels", "--epochs"),
@@ -258,6 +257,22 @@ def test_help_gives_a_commands_own_flags_and_defaults(floodingx, command, presen
     text = " ".join(floodingx(command, "--help").split())
     assert present in text
     assert absent not in text
+
+
+@pytest.mark.parametrize("command", ["train", "compare"])
+def test_help_begins_with_the_flags_of_a_first_run(floodingx, command):
+    first = floodingx(command, "--help").split("for a first run:")[1].split("\n\n")[0]
+    flags = re.findall(r"^  (--[a-z-]+)", first, re.MULTILINE)
+    assert {"--file", "--model", "--output", "--epochs"} < set(flags)
+    assert len(flags) <= 14
+
+
+def test_the_trainer_loads_none_of_the_commands():
+    program = "from floodingx_ext.finetune import FloodingTrainer; import sys; print(*sys.modules)"
+    loaded = run_python("-c", program).stdout.split()
+    assert "floodingx_ext.finetune._trainer" in loaded
+    application = r"floodingx_ext\.(finetune\._train\b|data|robustness|_runs|_cli)"
+    assert [name for name in loaded if re.match(application, name)] == []
 
 
 @pytest.mark.parametrize(
@@ -275,4 +290,4 @@ def test_the_readme_shows_the_studys_command_and_its_verdict():
     page = " ".join((ROOT / "README.md").read_text().replace("\\\n", "").split())
     assert " ".join(evidence.COMMAND.split()) in page
     for found in json.loads(evidence.RESULTS.read_text())["comparisons"]:
-        assert str(Comparison(**found)).split(" Seed by seed")[0] in page
+        assert Comparison(**found, too_few=None).headline in page

@@ -1,8 +1,8 @@
-"""Two-run Flooding-X, its fallbacks, batches of like length, and training from Python."""
+"""Two-run Flooding-X, batches of like length, and training from Python."""
 
+import itertools
 import json
 import math
-import random
 import shlex
 import shutil
 
@@ -11,12 +11,13 @@ import pandas
 import pytest
 import torch
 
-from floodingx_ext.data import Splits, text_key
+from floodingx_ext import LevelResult, Probe
+from floodingx_ext._flooding import prober
+from floodingx_ext.data import text_key
 from floodingx_ext.finetune import find_level, train
 from floodingx_ext.finetune._train import StoredRun
-from floodingx_ext.finetune._train.job import Job
 from floodingx_ext.finetune._train.learner import Learner
-from floodingx_ext.finetune._train.level import choose_level
+from floodingx_ext.finetune._train.level import level_in
 from floodingx_ext.finetune._train.methods import METHODS
 from floodingx_ext.finetune._train.schedule import Schedule
 from tests.finetune.helpers import (
@@ -32,7 +33,7 @@ from tests.finetune.helpers import (
 )
 from tests.finetune.test_resume import Killed, at_call, die
 
-TWO_RUNS = {"method": "flooding-x-two-runs", "probe_every": 6, "probe_batches": 4}
+TWO_RUNS = {"method": "flooding-x-two-runs", "probe_every": 6, "probe_batches": 4, "rule": "rise"}
 
 
 @pytest.fixture
@@ -44,12 +45,12 @@ def quick(small_model, tmp_path, monkeypatch):
 
 def test_the_search_stops_at_the_turn_and_the_second_run_floods_from_the_start(quick, tmp_path):
     result = train("rows.csv", **TWO_RUNS, **quick)
-    full = find_level("rows.csv", probe_every=6, probe_batches=4, **quick)
+    full = find_level("rows.csv", probe_every=6, probe_batches=4, rule="rise", **quick)
     taken = result.search.history
     assert 2 < len(taken) < len(full.search.history)
     assert taken == full.search.history[: len(taken)]  # so on the same learning rates
     assert result.flood_level == full.search.level
-    assert "Accordance left its floor" in repr(result)
+    assert "Accordance turned positive" in repr(result)
     by_hand = train("rows.csv", level=result.flood_level, **quick)
     assert_same_run(result.output, by_hand.output)
     assert result.reversed_steps > 0
@@ -75,23 +76,18 @@ def test_two_runs_resume_after_a_kill_in_either_and_can_be_replaced(quick, tmp_p
     assert_same_run(replaced.output, train("rows.csv", output="new", seed=1, **given).output)
 
 
-@pytest.mark.parametrize(
-    ("accordance", "validation", "rule", "level"),
-    [
-        ([-0.9, -0.1, 0.2, 0.3], [0.5, 0.4, 0.5, 0.6], "zero", math.sqrt(0.2 * 0.1)),
-        ([-0.9, -0.1, -0.1, -0.1], [0.5, 0.4, 0.5, 0.6], "three-quarters", math.sqrt(0.4 * 0.2)),
-        ([-0.9] * 4, [0.5, 0.4, 0.3, 0.6], "validation-loss", 0.1),
-        ([-0.9] * 4, [0.5, 0.4, 0.3, 0.2], "final-loss", 0.05),
-    ],
-)
-def test_the_rules_are_tried_in_order(accordance, validation, rule, level):
-    log = []
-    for step, loss in enumerate([0.4, 0.2, 0.1, 0.05]):
-        shared, scores = {"step": step, "raw_loss": loss}, {"validation_loss": validation[step]}
-        reading = {"event": "reading", "accordance": accordance[step], **shared}
-        log += [reading | scores, {"event": "train", **shared}]
-    found = choose_level(log, log, "zero", patience=2, classes=2)
-    assert (found["rule"], found["level"]) == (rule, pytest.approx(level))
+def scripted_accordance(monkeypatch, values):
+    readings = itertools.chain(values, itertools.repeat(values[-1]))
+    probe = lambda *_, **__: Probe(next(readings), 0.01, 1.0, 8, 0)  # noqa: E731
+    monkeypatch.setattr(prober, "probe_accordance", probe)
+
+
+def test_the_default_level_is_the_loss_at_the_turn(quick, monkeypatch):
+    scripted_accordance(monkeypatch, [-0.9] * 6 + [0.01])
+    result = train("rows.csv", **TWO_RUNS | {"rule": None}, **quick)
+    before, after = result.search.history[5:7]
+    assert result.flood_level == pytest.approx(math.sqrt(before.loss * after.loss))
+    assert (result.search.source, result.search.low_source) == ("accordance", "accordance")
 
 
 def test_a_run_that_has_not_learned_is_not_flooded_and_is_told_to_train_longer(quick):
@@ -102,20 +98,28 @@ def test_a_run_that_has_not_learned_is_not_flooded_and_is_told_to_train_longer(q
     assert "--epochs 12" in result.next_command
 
 
-def test_the_zero_rule_gives_a_level_even_without_a_reading(quick):
-    result = train("rows.csv", **TWO_RUNS | {"probe_every": 1000}, rule="zero", epochs=1, **quick)
-    assert result.search.source == "training loss"
-    assert result.flood_level == log_of(result.output / "search")[-2]["raw_loss"]
+@pytest.mark.parametrize("rule", [None, "zero", "three-quarters"])
+def test_without_a_turn_the_run_stays_plain_and_offers_the_sweep(quick, monkeypatch, rule):
+    scripted_accordance(monkeypatch, [-0.9])
+    result = train("rows.csv", **TWO_RUNS | {"rule": rule}, **quick)
+    assert (result.flood_level, result.search.source, result.reversed_steps) == (None, None, 0)
+    assert "never flooded" in repr(result)
+    assert "floodingx compare" in result.next_command
+    assert "--levels auto" in result.next_command
+    plain = train("rows.csv", method="plain", **quick)
+    torch.testing.assert_close(weights(result.output), weights(plain.output), rtol=0, atol=0)
 
 
 def test_a_stored_search_keeps_its_rule(quick):
     given = {**TWO_RUNS, **quick, "checkpoint_every": 5}
-    whole = train("rows.csv", output="whole", rule="zero", **given)
+    del given["rule"]
+    whole = train("rows.csv", output="whole", rule="rise", **given)
     with at_call(Learner, "step", 8, die), pytest.raises(Killed):
-        train("rows.csv", output="broken", rule="zero", **given)
+        train("rows.csv", output="broken", rule="rise", **given)
     assert_same_run(train("rows.csv", output="broken", **given).output, whole.output)
     anew = train("rows.csv", output="broken", overwrite=True, **given)
-    assert anew.search.high <= math.log(2) / 2 < whole.search.high
+    assert StoredRun(anew.output).description()["settings"]["rule"] == "turn"
+    assert anew.flood_level != whole.flood_level
 
 
 def test_edits_alone_select_plain_training_as_in_compare(quick):
@@ -124,8 +128,8 @@ def test_edits_alone_select_plain_training_as_in_compare(quick):
 
 
 def test_an_unflooded_run_offers_the_level_of_its_own_readings(quick, floodingx, monkeypatch):
-    monkeypatch.setattr(Job, "threshold", 1.0)  # so that it does not flood by itself
-    result = train("rows.csv", probe_every=6, probe_batches=4, **quick)
+    monkeypatch.setattr(LevelResult, "is_settled", False)  # so that it does not flood by itself
+    result = train("rows.csv", probe_every=6, probe_batches=4, rule="rise", **quick)
     assert result.flood_level is None
     assert "never flooded" in repr(result)
     floodingx(*shlex.split(result.next_command)[1:])
@@ -135,62 +139,22 @@ def test_an_unflooded_run_offers_the_level_of_its_own_readings(quick, floodingx,
     )
 
 
-NO_TURN = {"rule": "zero", "patience": 99, "probe_every": 4, "probe_batches": 2, "epochs": 5}
+def test_a_second_run_that_an_earlier_release_began_keeps_its_level(quick, tmp_path, monkeypatch):
+    scripted_accordance(monkeypatch, [-0.9])
+    given = {**TWO_RUNS, "rule": "zero", "epochs": 5, "checkpoint_every": 5, **quick}
+    given["validation"] = write_rows(tmp_path / "held.csv", 20, seed=1)
 
-
-def write_wrong_rows(path):
-    """Their loss rises as a model learns, and so is lowest early."""
-    lines = [f"{text},{'neg' if label == 'pos' else 'pos'}\n" for text, label in make_rows(20, 1)]
-    path.write_text("text,label\n" + "".join(lines))
-    return path
-
-
-def test_the_rows_that_judge_a_model_have_no_say_in_its_level(quick, tmp_path):
-    rows = pandas.DataFrame(make_rows(72), columns=["text", "label"])
-    rows["label"] = random.Random(0).sample(list(rows["label"]), 72)  # so it can only overfit
-    given = {"method": "flooding-x-two-runs", "checkpoint_every": 5, **NO_TURN, **quick}
-    right = write_rows(tmp_path / "right.csv", 20, seed=1)
-    wrong = write_wrong_rows(tmp_path / "wrong.csv")
-    first = train(rows, validation=right, output="first", **given)
-    with at_call(Learner, "step", 45 + 12, die), pytest.raises(Killed):
-        train(rows, validation=wrong, output="second", **given)
-    assert (tmp_path / "second/search-by-loss/checkpoint.pt").exists()
-    second = train(rows, validation=wrong, output="second", **given)
-    assert first.search.source == "validation loss"
-    assert first.flood_level == second.flood_level
-    assert StoredRun(first.output).description()["data"]["train"]["rows"] == 72
-    searches = [result_of(first.output / name) for name in ("search", "search-by-loss")]
-    assert result_of(first.output)["search_seconds"] == sum(s["train_seconds"] for s in searches)
-    train(rows, method="plain", epochs=1, output="first", overwrite=True, **quick)
-    assert not StoredRun(first.output / "search-by-loss").is_run()
-
-
-def test_a_second_run_that_an_earlier_release_began_keeps_its_level(quick, tmp_path):
-    wrong = write_wrong_rows(tmp_path / "wrong.csv")
-    given = {"method": "flooding-x-two-runs", "checkpoint_every": 5, **NO_TURN, **quick}
-
-    def on_validation_rows(log, _, *rules):
-        return choose_level(log, log, *rules)
+    def with_a_fallback(*arguments):
+        return level_in(*arguments) | {"level": 0.2, "source": "validation loss"}
 
     with pytest.MonkeyPatch.context() as patch, at_call(Learner, "step", 45 + 12, die):
-        patch.setattr(Splits, "within_training", lambda _: None)
-        patch.setattr("floodingx_ext.finetune._train.runs.choose_level", on_validation_rows)
+        patch.setattr("floodingx_ext.finetune._train.runs.level_in", with_a_fallback)
         with pytest.raises(Killed):
-            train("rows.csv", validation=wrong, output="old", **given)
+            train("rows.csv", output="old", **given)
     as_of_an_earlier_release(tmp_path / "old")
-    result = train("rows.csv", validation=wrong, output="old", **given)
-    assert (result.search.source, result.search.level) == ("validation loss", result.flood_level)
-    assert not (tmp_path / "old/search-by-loss").exists()
+    result = train("rows.csv", output="old", **given)
+    assert (result.search.source, result.flood_level) == ("an earlier release", 0.2)
     assert set(map(text_key, result.validation.texts)) < StoredRun(result.output).trained_keys()
-
-
-@pytest.mark.parametrize("command", [train, find_level])
-def test_one_run_offers_no_level_from_its_validation_rows(quick, tmp_path, floodingx, command):
-    wrong = write_wrong_rows(tmp_path / "wrong.csv")
-    result = command("rows.csv", validation=wrong, output="out", **NO_TURN | {"epochs": 2}, **quick)
-    assert result.search.level is None
-    floodingx(*shlex.split(result.next_command)[1:])
-    assert result_of(tmp_path / "out-two-runs")["flood_level"] > 0
 
 
 def test_label_smoothing_has_the_gradient_of_its_definition(model_without_dropout):
@@ -248,7 +212,7 @@ def test_a_path_a_dataframe_and_a_dataset_give_the_same_model(quick):
 
 def test_the_next_call_for_data_in_memory_works_as_printed(quick):
     data = pandas.DataFrame(make_rows(72), columns=["text", "label"])
-    search = find_level(data, output="<out>", **quick)
+    search = find_level(data, output="<out>", rule="rise", **quick)
     flooded = eval(search.next_command, {"train": train, "data": data})
     assert flooded.flood_level == pytest.approx(search.search.level, rel=0.01)
     assert "&lt;out&gt;" in search._repr_html_()

@@ -178,13 +178,14 @@ def test_the_plain_model_and_the_search_are_one_training(small_model, options, t
     given = {"model": small_model, "batch_size": 8, "learning_rate": 0.01, "epochs": 12}
     given |= {"group_by_length": True, "device": "cpu"}
     rows, probing = write_rows(tmp_path / "rows.csv", 72), {"probe_every": 6, "probe_batches": 4}
+    probing["rule"] = "rise"
     with at_call(Learner, "step", 2 * 12 * 9 + 1, die):
         compare(rows, attacks="one-typo", output="out", **given, **probing)
     for method, own in (("plain", {}), ("flooding-x-two-runs", probing)):
         alone = train(rows, method=method, **given, **own)
         shared = weights(tmp_path / f"out/rows.csv/{method}-seed42/model")
         torch.testing.assert_close(shared, weights(alone.output), rtol=0, atol=0)
-    assert alone.search.source == "accordance"
+    assert alone.reversed_steps > 0
 
 
 def test_one_command_trains_attacks_judges_and_resumes(
@@ -195,7 +196,7 @@ def test_one_command_trains_attacks_judges_and_resumes(
         "--file rows.csv --validation-share 0.25 --batch-size 8 --learning-rate 0.01 --epochs 12"
     )
     flags += " --methods flooding-x-two-runs label-smoothing --seeds 1 2 --attacks wordnet-swap"
-    command = ["compare", "--model", small_model, *resource_flags, *flags.split()]
+    command = ["compare", "--rule=rise", "--model", small_model, *resource_flags, *flags.split()]
     with at_call(AttackRun, "run", 4, die), pytest.raises(Killed):
         floodingx(*command, "--examples=10")
     printed = floodingx(*command)

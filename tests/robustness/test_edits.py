@@ -75,7 +75,8 @@ def test_a_file_becomes_a_saved_model_that_is_harder(training, recipe, name, fol
     assert str(found).startswith(f"The model '{name}' is harder against typos than")
     assert verdict.figures[name][0]["accuracy"]["exact"] == 100
     saved = runs / f"{folder}-seed42/model"
-    assert f"{name}, seed 42: The model is in {saved}." in verdict.notes
+    assert verdict.model_to_use == str(saved)
+    assert not any("more examples" in note for note in verdict.notes)  # the others have no typo
     assert (
         transformers.pipeline("text-classification", str(saved))("the a was goood")[0]["label"]
         == "1"

@@ -20,6 +20,7 @@ from floodingx_ext import _edits
 from floodingx_ext.__main__ import main
 from floodingx_ext.robustness import attack, compare
 from floodingx_ext.robustness._attacks.folder import AttackFolder
+from floodingx_ext.robustness._options import can_search
 from floodingx_ext.robustness._victims.victim import Victim
 from tests.finetune.helpers import SIZES, VOCABULARY, make_rows, save_tokenizer, write_rows
 from tests.reference import run_python
@@ -28,6 +29,8 @@ from tests.robustness.test_compare import ROWS, WordSums, options, tokenizer  # 
 # ruff: noqa: F811
 
 CPU = torch.device("cpu")
+TYPOS = ["one-typo", "char-edit"] if can_search() else ["one-typo"]
+searches = pytest.mark.skipif(not can_search(), reason="needs TextAttack")
 
 
 def frame(*rows):
@@ -71,8 +74,6 @@ def test_a_keyword_rule_by_hand(options):
     for record in records(result, "one-typo"):
         if record["outcome"] == "failed":
             assert record["queries"] == 1 + len(_edits.typos(record["original"]))
-    with pytest.raises(ValueError, match="holds another run"):
-        attack(keyword_rule("film"), COUNTED, attack="one-typo", **options)
 
 
 @pytest.mark.parametrize("length", [6, 40])
@@ -100,13 +101,13 @@ def test_the_figure_is_that_of_trying_each_edit_alone(trained, tokenizer, option
 
 def test_a_models_exact_figure_is_the_same_in_any_company(options):
     rules = [keyword_rule("splendid"), keyword_rule("splendid", "wonderful"), keyword_rule("a")]
-    rows, given = numbered(KINDS * 4), {"attacks": ["one-typo", "char-edit"], "overwrite": True}
+    rows, given = numbered(KINDS * 4), {"attacks": TYPOS, "overwrite": True}
     for company in (rules[:2], rules[::2], rules):
         verdict = compare(rows, models=company, **given, **options)
         assert verdict.figures["Model 1"][0]["accuracy"]["exact"] == 60
-    assert repr(verdict).startswith("Model 1 is right on 90.0% of the examples, and on 60.0% under")
+    assert "Model 1 is right on 90.0% of the examples, and on 60.0% under" in repr(verdict)
     assert "a [splendid -> " in repr(verdict)
-    assert repr(verdict).endswith(verdict.next_command)
+    assert verdict.next_command is None  # only the user knows how these were made
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,7 @@ def test_a_models_exact_figure_is_the_same_in_any_company(options):
 )
 def test_a_scikit_learn_pipeline_is_judged_by_its_own_predictions(options, head):
     model = make_pipeline(CountVectorizer(), head).fit(ROWS.text, ROWS.label)
-    result = attack(model, ROWS[:12], attack=["one-typo", "char-edit"], **options)
+    result = attack(model, ROWS[:12], attack=TYPOS, **options)
     for name in result:
         assert result[name]["succeeded"]
         for record in records(result, name):
@@ -141,7 +142,7 @@ def test_a_transformers_pipeline_with_or_without_code_of_its_own(trained, option
 
 
 def test_the_time_left_is_estimated_from_whole_batches_of_examples(options, capsys):
-    rows = pandas.DataFrame(make_rows(40), columns=["text", "label"])
+    rows = frame(*((f"{text} film", label) for text, label in make_rows(40)))
     attack(keyword_rule("good", "fine", "great"), rows, attack="one-typo", **options)
     lines = [line for line in capsys.readouterr().err.splitlines() if line.endswith(" left")]
     assert lines == ["example 40/40  00:00 left"]
@@ -156,7 +157,8 @@ def test_a_success_must_fool_the_model_on_that_text_alone(options):
 
 
 def test_padding_on_the_left_changes_no_score(tokenizer):
-    config = transformers.GPT2Config(len(VOCABULARY), 40, 16, 1, 2, initializer_range=0.5)
+    sizes = {"n_positions": 40, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(vocab_size=len(VOCABULARY), initializer_range=0.5, **sizes)
     model = transformers.GPT2ForSequenceClassification(config).eval()
     tokenizer.padding_side = "left"
     rows = [(text,) for text, _ in make_rows(12)]
@@ -195,6 +197,7 @@ def test_saved_models_that_are_not_what_loads_are_refused(trained, tmp_path):
             Victim(folder, CPU)
 
 
+@searches
 def test_searches_leave_markup_and_typographic_contractions(options):
     texts = ["the film\u2019s plot", "<film very>plot &very;", "plot<cast />"]
     seen = []
@@ -212,6 +215,7 @@ def test_searches_leave_markup_and_typographic_contractions(options):
     )
 
 
+@searches
 def test_russian_gets_typos_and_no_figure_for_synonyms(options):
     rows = frame(("прекрасный фильм", "pos"), ("скучный фильм", "neg"))
     result = attack(
@@ -225,6 +229,7 @@ def test_russian_gets_typos_and_no_figure_for_synonyms(options):
         attack(keyword_rule("прекрасный"), rows, attack="wordnet-swap", **options)
 
 
+@searches
 def test_words_past_the_cut_use_up_no_query(tokenizer, options):
     tokenizer.model_max_length, short = 8, "the film was a very plot"
     model, given = (
@@ -238,6 +243,7 @@ def test_words_past_the_cut_use_up_no_query(tokenizer, options):
     assert "first 8 tokens of 1 of the texts" in repr(result)
 
 
+@searches
 def test_a_search_on_saturated_probabilities_warns(tokenizer, options):
     model = WordSums({"film": 2.0, "[SEP]": -1.0}, scale=1000)
     result = attack(model, ROWS[:4], tokenizer=tokenizer, attack="wordnet-swap", **options)

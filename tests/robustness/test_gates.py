@@ -7,6 +7,7 @@ import pandas
 import pytest
 from scipy import stats
 
+from floodingx_ext._edits import typos
 from floodingx_ext.finetune import train
 from floodingx_ext.robustness import attack, compare
 from floodingx_ext.robustness._attacks.folder import AttackFolder
@@ -23,8 +24,8 @@ def filter_of(*keywords):
 
 def trade(rare, lost, total):
     """Return rows, an old filter, and a new one that loses some abuse and gains as many others."""
-    rows = [("you are odious, a pig", "abuse")] * lost + [("you cad pig", "abuse")] * (rare - lost)
-    rows += [("my pet hog", "fine")] * lost + [("a nice day", "fine")] * (total - rare - lost)
+    rows = [("you are odious, a pig", "abuse")] * lost + [("that cad pig", "abuse")] * (rare - lost)
+    rows += [("my pet hog here", "fine")] * lost + [("a nice day", "fine")] * (total - rare - lost)
     return numbered(rows), filter_of("pig", "hog"), filter_of("cad", "odious,")
 
 
@@ -52,7 +53,7 @@ def test_a_lost_class_fails_the_gate_although_the_whole_has_not_moved(options, r
 
 def test_a_gain_overall_is_not_harder_beside_a_lost_class(options):
     rows, old, new = trade(rare=40, lost=30, total=200)
-    rows = pandas.concat([rows, numbered([("one fat hog", "fine")] * 100)])
+    rows = pandas.concat([rows, numbered([("one fat hog here", "fine")] * 100)])
     given = {"attacks": "one-typo", "examples": 300, **options}
     (found,) = compare(rows, models=[old, new], **given).comparisons
     assert found.gains["exact"]["low"] > 0
@@ -83,6 +84,16 @@ def test_repeated_rows_do_not_narrow_an_interval(options, repeat):
     assert "60 row(s) repeat another row's text, and are left out." in repeated.notes
 
 
+@pytest.mark.parametrize("uneditable", ["ok", "12345 67890", "a <mask> b", "\N{THUMBS UP SIGN}"])
+def test_rows_without_an_edit_are_counted_apart(options, uneditable):
+    rows = [(uneditable, "fine")] * 60 + [("so odious", "abuse")] * 40
+    result = attack(
+        filter_of("odious"), numbered(rows), attack="one-typo", min_accuracy=50, **options
+    )
+    assert (result["one-typo"]["examples"], result.accuracy, result.passed) == (40, 0, False)
+    assert "60 of 100 rows have no word to edit, and are left out." in result.notes
+
+
 def attacked_texts(folder):
     return {record["original"] for record in AttackFolder(folder / "one-typo").records()}
 
@@ -94,14 +105,14 @@ def test_no_model_is_judged_on_rows_that_it_or_its_rival_trained_on(small_model,
         train(file, validation_share=0.5, split_seed=seed, output=str(seed), **given)
         for seed in (1, 2)
     ]
-    held_out = [{text for (text,) in run.validation.texts} for run in runs]
+    held_out = [{text for (text,) in run.validation.texts if typos(text)} for run in runs]
     assert 0 < len(held_out[0] & held_out[1]) < len(held_out[0])
     result = attack("1", file, attack="one-typo", **options)
     assert attacked_texts(result.output) == held_out[0]
     for data in (file, None):
         compare(data, models=["1", "2"], attacks="one-typo", output="both", overwrite=True)
         assert attacked_texts(tmp_path / "both/given/2-2") == held_out[0] & held_out[1]
-    seen = frame(*(row for row in make_rows(60) if row[0] not in held_out[0]))
+    seen = frame(*(row for row in make_rows(60) if (row[0],) not in runs[0].validation.texts))
     with pytest.raises(ValueError, match=r"Every text .* was trained on"):
         attack("1", seen, attack="one-typo", **options)
 

@@ -11,7 +11,6 @@ import torch
 from scipy import stats
 
 from floodingx_ext.data._examples import Examples
-from floodingx_ext.robustness._judging import metrics as _metrics
 from floodingx_ext.robustness._attacks.folder import AttackFolder
 from floodingx_ext.robustness._attacks.kinds import AttackSettings, ResourcePaths
 from floodingx_ext.robustness._attacks.resources import Resources
@@ -21,6 +20,7 @@ from floodingx_ext.robustness._attacks.textattack import parts
 from floodingx_ext.robustness._attacks.textattack.library import textattack
 from floodingx_ext.robustness._attacks.textattack.recipes import RECIPES, build_attack
 from floodingx_ext.robustness._attacks.textattack.search import attack_text
+from floodingx_ext.robustness._judging import metrics as _metrics
 from floodingx_ext.robustness._victims.victim import Victim
 from tests.finetune.helpers import make_rows
 

@@ -34,9 +34,9 @@ def test_the_best_level_is_picked_on_some_rows_and_judged_on_others(training, op
     for own in sweep.levels[1:]:
         folder = runs / f"flooding-{own['level']}-seed42"
         choosing, judged = survivors(folder / "choosing"), survivors(folder)
-        assert (len(choosing), len(judged), choosing.keys() & judged.keys()) == (8, 15, set())
+        assert (len(choosing), len(judged), choosing.keys() & judged.keys()) == (8, 14, set())
         assert judged.keys() == survivors(runs / "plain-seed42").keys()
-        assert own["exact"]["value"] == pytest.approx(100 * sum(judged.values()) / 15)
+        assert own["exact"]["value"] == pytest.approx(100 * sum(judged.values()) / 14)
         assert (folder / "char-edit").exists() == (own["level"] == sweep.best)
         scores[own["level"]] = sum(choosing.values())
     assert sweep.levels[-1]["warnings"]  # at this level it learns nothing
@@ -84,7 +84,7 @@ def test_no_gain_from_one_level_leads_to_a_sweep_beside_edits(training, flooding
     assert "did best on 8 examples" in floodingx(*shlex.split(verdict.next_command)[1:])
     stored = json.loads(verdict.page.with_suffix(".json").read_text())
     assert {"Training on edits", "Flooding"} < stored["figures"].keys()
-    assert stored["sweep"]["searches"][0]["level"] > 0  # although the plain run took no readings
+    assert stored["sweep"]["searches"][0]["low"] > 0  # although the plain run took no readings
 
 
 def test_overwrite_trains_each_model_once(training):
@@ -99,7 +99,7 @@ def test_overwrite_trains_each_model_once(training):
         ({"levels": 0.1, "attacks": "char-edit"}, "add one-typo"),
         (
             {"levels": "auto", "learning_rate": 1e-7, "epochs": 3},
-            "range. The run has not",
+            "no range. .* The run has not",
         ),
         ({"levels": 0.1, "models": ["a", "b"]}, "is for training"),
     ],

@@ -30,7 +30,7 @@ from tests.finetune.helpers import FILLER, VOCABULARY, make_rows
 from tests.finetune.test_end_tokens import save_encoder_decoder
 
 CPU = torch.device("cpu")
-ROWS = pandas.DataFrame(make_rows(40), columns=["text", "label"])
+ROWS = pandas.DataFrame([r for r in make_rows(43) if _edits.typos(r[0])], columns=["text", "label"])
 # One typo destroys a lone keyword, and never two. So 6 of these 10 rows survive.
 COUNTED = pandas.DataFrame(
     [("a tedious film", "neg")] * 4

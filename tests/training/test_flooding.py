@@ -47,9 +47,18 @@ def test_auto_floods_from_the_moment_that_the_turn_has_lasted(monkeypatch):
     )
 
 
-def test_auto_floods_although_accordance_never_turns(monkeypatch):
+def test_auto_stays_plain_if_accordance_never_turns(monkeypatch):
+    script_probes(monkeypatch, [-0.9, -0.7, -0.6, -0.5, -0.4, -0.3])
+    flooding = auto_flooding(probe_every=1)
+    for loss in torch.tensor([0.9, 0.5, 0.2, 0.1, 0.08, 0.01]):
+        assert flooding(loss) == loss
+    assert flooding.level is None
+    assert str(flooding.search.result()).startswith("No flood level. Accordance never turned")
+
+
+def test_the_rise_floods_although_accordance_never_turns(monkeypatch):
     script_probes(monkeypatch, [-0.9, -0.7, -0.6, -0.5, -0.4])
-    flooding, levels = auto_flooding(probe_every=1), []
+    flooding, levels = auto_flooding(probe_every=1, threshold="rise"), []
     for loss in (0.9, 0.5, 0.2, 0.1, 0.08, 0.01):
         flooding(torch.tensor(loss))
         levels.append(flooding.level)

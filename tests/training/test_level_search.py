@@ -60,16 +60,9 @@ def test_more_readings_make_a_weak_turn_count():
     assert searched([-0.5, 0.02, 0.03, 0.03], error=0.02).result().source == "accordance"
 
 
-def test_validation_loss_is_offered_under_its_own_name():
-    result = searched(SMALL_PROBED, SMALL_VALIDATION).result()
-    assert (result.source, result.low, result.level, result.high) == (
-        "validation loss",
-        0.12,
-        0.26,
-        0.54,
-    )
-    assert "not the accordance criterion" in str(result)
-    assert searched(SMALL_PROBED[:3], SMALL_VALIDATION).result().source is None
+def test_validation_loss_gives_no_level():
+    for threshold in (None, 0, -0.25):
+        assert searched(SMALL_PROBED, SMALL_VALIDATION, threshold=threshold).result().level is None
 
 
 def test_a_loss_that_rose_over_the_turn_still_gives_a_range():
@@ -121,8 +114,61 @@ def test_a_threshold_takes_the_place_of_zero():
         LevelSearch(threshold=2)
 
 
+# The training loss, accordance and its standard error of BERT-base on SST-2, from its second epoch.
+BERT_BASE = [
+    (0.2124, -0.330, 0.041),
+    (0.1734, -0.428, 0.021),
+    (0.0870, -0.100, 0.081),
+    (0.0707, -0.262, 0.040),
+    (0.0723, -0.197, 0.031),
+    (0.0705, -0.279, 0.029),
+    (0.0248, 0.131, 0.089),
+    (0.0280, 0.041, 0.099),
+    (0.0341, 0.079, 0.083),
+    (0.0295, 0.032, 0.081),
+]
+
+
+def turn(readings, guessing=0.693, **options):
+    search = LevelSearch(**options)
+    for step, (loss, value, error) in enumerate(readings):
+        search.update(step, loss, value, standard_error=error, guessing_loss=guessing)
+    return search.result()
+
+
+def test_the_turn_of_bert_base_is_found_where_it_reaches_zero():
+    result = turn(BERT_BASE, patience=3)
+    assert (result.source, result.level) == ("accordance", pytest.approx((0.0705 * 0.0248) ** 0.5))
+    assert turn(BERT_BASE, patience=3, threshold=0).level is None
+    assert turn([*BERT_BASE, (0.02, -0.05, 0.08)], patience=3).level == result.level
+    assert turn([*BERT_BASE, (0.02, -0.5, 0.08)], patience=3).level is None
+
+
+@pytest.mark.parametrize(
+    ("losses", "guessing"),
+    [
+        ([2.3, 0.6, 0.4, 0.3, 0.2], math.log(10)),
+        ([4.3, 1.2, 0.9, 0.2, 0.1], math.log(77)),
+        ([0.6, 0.3, 0.21, 0.2, 0.2], math.log(2)),  # the floor of label smoothing
+        ([0.2, 0.13, 0.11, 0.05, 0.04], 0.2),  # one class is rare
+    ],
+)
+def test_a_turn_at_a_high_loss_gives_no_level(losses, guessing):
+    values = [-0.1, -0.05, 0.1, 0.2, 0.2]
+    result = turn(zip(losses, values, [None] * 5, strict=True), guessing)
+    assert (result.source, result.level, result.is_settled) == (None, None, False)
+    assert str(result).startswith("No flood level")
+    assert "can cost accuracy" in result.explanation
+
+
+def test_a_run_without_a_turn_has_a_range_that_names_its_ends_but_no_level():
+    result = searched(SMALL_PROBED, threshold=None).result()
+    assert (result.source, result.level, result.low, result.high) == (None, None, 0.003, 0.052)
+    assert "0.003 (the lowest loss) to 0.052 (set by accordance)" in str(result)
+
+
 def rise(values, **options):
-    return searched(values, threshold=None, **options).result()
+    return searched(values, threshold="rise", **options).result()
 
 
 @pytest.mark.parametrize(
@@ -132,7 +178,7 @@ def rise(values, **options):
         (BASE_PROBED, "accordance", 0.018, 0.35, True),  # the turn that lasts
         ([-0.9, -0.9, -0.85, -0.6, -0.5, -0.4, -0.3], "accordance", 0.003, 0.26, False),
         ([-0.9, -0.5, -0.9, -0.9, -0.5, -0.4, -0.3], "accordance", 0.003, 0.12, False),
-        ([-0.9, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7], "accordance", 0.26, 0.35, True),
+        ([-0.9, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7], "training loss", 0.26, 0.35, True),
         (SMALL_PROBED, "accordance", 0.003, 0.052, False),
         ([-0.95] * 5 + [-0.9] * 2, "training loss", 0.003, 0.35, False),
         ([0.1] * 7, "training loss", 0.003, 0.35, False),
@@ -163,27 +209,37 @@ def test_a_run_that_has_not_learned_gets_no_level(losses, guessing):
 
 def test_a_rise_must_stand_out_from_its_errors_and_last():
     values, losses = [-0.9, -0.9, -0.6, -0.6], [0.7, 0.5, 0.3, 0.2]
-    assert rise(values, losses=losses, error=0.1).source == "accordance"
+    assert rise(values, losses=losses, error=0.1).low == 0.2
     assert "not clearly left its floor" in str(rise(values, losses=losses, error=0.11))
     assert rise(values, losses=losses, patience=3).source is None
 
 
 @given(st.lists(st.tuples(st.floats(0, 5), st.floats(-1, 1)), max_size=12), st.floats(0.01, 3))
-def test_no_range_comes_near_the_loss_of_guessing(readings, guessing):
+def test_no_range_or_level_comes_near_the_loss_of_guessing(readings, guessing):
     search = LevelSearch()
     for step, (loss, value) in enumerate(readings):
         search.update(step, loss, value, guessing_loss=guessing)
-    if (result := search.result()).source is not None:
+    if (result := search.result()).low is not None:
         assert result.low <= result.high <= guessing / 2
-        assert result.low - 1e-12 <= result.level <= result.high + 1e-12
+    if result.level is not None:
+        assert result.level <= min(guessing / 2, 0.15)
+        assert any(value > 0 for _, value in readings)
 
 
 def test_a_stored_search_keeps_its_rule():
-    for threshold, high in ((None, 0.35), (0, 0.12), (-0.25, 0.54)):
-        resumed = LevelSearch()
-        resumed.load_state_dict(searched(BASE_TRACKED, threshold=threshold).state_dict())
-        assert resumed.result().high == high
-    older, resumed = searched(BASE_TRACKED).state_dict(), LevelSearch()
-    del older["threshold"]
+    for threshold, high in ((None, 0.12), ("rise", 0.35), (0, 0.12), (-0.25, None)):
+        search, resumed = searched(BASE_TRACKED, threshold=threshold), LevelSearch()
+        resumed.load_state_dict(search.state_dict())
+        assert resumed.result() == search.result()
+        assert high is None or resumed.result().level == pytest.approx(math.sqrt(0.052 * high))
+
+
+@pytest.mark.parametrize(
+    ("stored", "threshold"), [({}, 0), ({"threshold": None}, "rise"), ({"threshold": -0.25}, -0.25)]
+)
+def test_a_search_of_an_earlier_release_keeps_its_rule(stored, threshold):
+    search, resumed = searched(BASE_TRACKED, threshold=threshold), LevelSearch()
+    older = search.state_dict() | stored
+    del older["rule"]
     resumed.load_state_dict(older)
-    assert resumed.result().high == 0.12
+    assert resumed.result() == search.result()

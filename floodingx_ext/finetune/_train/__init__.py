@@ -3,13 +3,13 @@
 from floodingx_ext.finetune._train.description import base_model_of, has_base_model, source_of
 from floodingx_ext.finetune._train.editing import editor_for
 from floodingx_ext.finetune._train.functions import FIND_LEVEL, TRAIN, find_level, train
-from floodingx_ext.finetune._train.level import reversed_steps
+from floodingx_ext.finetune._train.level import level_in, readings_in, reversed_steps
 from floodingx_ext.finetune._train.result import TrainResult
-from floodingx_ext.finetune._train.run_folder import FIRST_RUN
-from floodingx_ext.finetune._train.runs import SharedSearch, run_search, run_training
+from floodingx_ext.finetune._train.runs import run_search, run_training
 from floodingx_ext.finetune._train.settings import (
     EDIT_SHARE,
     PROBE_SETTINGS,
+    READING_SETTINGS,
     SEARCH,
     SHARED_SETTINGS,
     TRAINING_METHODS,
@@ -21,4 +21,10 @@ from floodingx_ext.finetune._train.settings import (
     WordNetPaths,
     settings_for,
 )
-from floodingx_ext.finetune._train.stored_run import StoredRun, split_rules, stored_rule
+from floodingx_ext.finetune._train.stored_run import (
+    FIRST_RUN,
+    StoredRun,
+    split_rules,
+    stored_rule,
+    takes_readings,
+)

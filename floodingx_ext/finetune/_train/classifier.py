@@ -13,6 +13,7 @@ from floodingx_ext._runs import (
     UNLIMITED,
     Batch,
     load_tokenizer,
+    load_weights,
     make_ready,
     model_inputs,
     token_limit,
@@ -23,7 +24,6 @@ from floodingx_ext.data import Examples, label_key
 from floodingx_ext.finetune._train.settings import PRECISIONS, Settings
 
 _ROWS_PER_TOKENIZER_CALL = 1000
-_BERTS = ("bert", "roberta", "xlm-roberta")
 
 
 class Classifier:
@@ -42,8 +42,6 @@ class Classifier:
     def forward(self, batch: Batch, perturbation: Tensor | None = None, **options: bool) -> Any:
         """Run the model, with ``perturbation`` added to the word embeddings."""
         inputs = {name: value for name, value in batch.items() if name != "labels"}
-        if self.device.type != "cpu":
-            inputs["attention_mask"] = ready_mask(self.model.config, inputs["attention_mask"])
         is_mixed = self._dtype != torch.float32
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.autocast(self.device.type, self._dtype, enabled=is_mixed))
@@ -113,23 +111,6 @@ class Classifier:
         return sum(length > self.max_length for length in lengths) / len(lengths)
 
 
-def ready_mask(config: Any, mask: Tensor) -> Tensor:
-    """Return the padding mask in the form that attention takes, where that form is known.
-
-    Given a plain mask, transformers waits for the device in every pass, to see if any is padded.
-    """
-    import transformers
-
-    attention = getattr(config, "_attn_implementation", None)
-    if attention != "sdpa" or getattr(config, "is_decoder", False):
-        return mask
-    if transformers.__version__.startswith("4."):
-        return mask[:, None] if config.model_type in _BERTS else mask
-    if config.model_type in (*_BERTS, "albert", "distilbert", "electra"):
-        return mask.bool()[:, None, None].expand(-1, -1, mask.shape[1], -1)
-    return mask
-
-
 def _are_equal(ids: Tensor, others: Tensor) -> bool:
     """Comparing the values waits for the device, and a view of the same memory needs none."""
     places = [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in (ids, others)]
@@ -145,11 +126,19 @@ def load_classifier(settings: Settings, classes: list[str], device: torch.device
         config.label2id = {label: index for index, label in config.id2label.items()}
         config.problem_type = "single_label_classification"
         tokenizer = load_tokenizer(settings.model)
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(
-            settings.model, config=config, dtype=torch.float32, ignore_mismatched_sizes=True
+        model, _, made_up = load_weights(
+            settings.model, config=config, ignore_mismatched_sizes=True
         )
     except Exception as error:  # transformers, the hub and safetensors share no base class
         raise ValueError(f"--model {settings.model} could not be loaded: {error}") from error
+    # Only the head may be new, and the pooler, which a masked language model lacks.
+    prefix = f"{model.base_model_prefix}."
+    if body := [name for name in made_up if name.startswith(prefix) and ".pooler." not in name]:
+        raise ValueError(
+            f"--model {settings.model} has no fitting weights for {min(body)} and {len(body) - 1} "
+            "more, so they would start at random. Check its config.json, and that its weights' "
+            "names have no prefix such as _orig_mod., which torch.compile adds."
+        )
     make_ready(model, tokenizer)
     return Classifier(model.train(), tokenizer, settings, device)
 

@@ -1,6 +1,7 @@
-"""A run's settings.json. The folder may be shared, so it holds neither a text nor a path."""
+"""A run's settings.json, which may be shared, and the private file that lies beside its folder."""
 
 import base64
+import hashlib
 import os
 from collections.abc import Set
 from pathlib import Path
@@ -10,7 +11,6 @@ from floodingx_ext import _edits
 from floodingx_ext._runs import versions
 from floodingx_ext._utils import header
 from floodingx_ext.data import KEY_BYTES, DataSource, Splits
-from floodingx_ext.finetune._train.places import digest, find, place_of
 from floodingx_ext.finetune._train.settings import Settings
 
 Description = dict[str, Any]
@@ -19,68 +19,69 @@ _SETTINGS_OF_OLDER_RUNS = {"group_by_length": False, "edits": None, "edit_kind":
 
 
 def describe(settings: Settings, splits: Splits) -> Description:
-    places = {name: place_of(path) for name, path in splits.source.paths().items()}
-    description = {
+    """This holds no path, and nothing by which a text could be found or confirmed."""
+    return {
         **header("RunSettings", 1),
-        "settings": settings.applicable(),
+        "settings": settings.applicable() | {"model": _model_label(settings.model)},
         "edit_set": _edits.VERSION if settings.edits else None,
         "source": splits.source.as_json(),
-        "places": places,
         "data": splits.describe(),
         "versions": versions(),
+    }
+
+
+def private_part(settings: Settings, splits: Splits) -> Description:
+    paths = splits.source.paths()
+    if os.path.isdir(settings.model):
+        paths["model"] = Path(settings.model)
+    return {
+        **header("RunPrivate", 1),
+        "rows": splits.train.fingerprint(),
+        "paths": {name: str(path.resolve()) for name, path in paths.items()},
         "trained_on": {"own": _packed(splits.own_keys), "inherited": _packed(splits.inherited)},
     }
-    return _without_model_path(description)
 
 
-def migrated(stored: Description) -> Description:
+def migrated(stored: Description, private: Description) -> Description:
     """Fill in what earlier releases left out, but for ``trained_on``, which needs the data."""
     settings = _SETTINGS_OF_OLDER_RUNS | stored["settings"]
-    description = {
+    is_own = private.get("rows") == stored["data"]["train"]["sha256"]
+    return {
         "edit_set": 1 if settings["edits"] else None,
-        "places": {},
+        "paths": {"model": settings["model"]} if os.path.isdir(settings["model"]) else {},
+        **(private if is_own else {}),
         **stored,
-        "settings": settings,
+        "settings": settings | {"model": _model_label(settings["model"])},
         "source": {"split_version": 1} | stored["source"],
     }
-    return description if "places" in stored else _without_model_path(description)
 
 
-def _without_model_path(description: Description) -> Description:
-    model = description["settings"]["model"]
-    if not os.path.isdir(model):  # a name on the hub
-        return description
-    return description | {
-        "settings": description["settings"] | {"model": _folder_label(model)},
-        "places": description["places"] | {"model": place_of(Path(model))},
-    }
-
-
-def _folder_label(folder: str) -> str:
+def _model_label(model: str) -> str:
     """Many folders are called "model", so a hash of the path as given tells them apart."""
-    name = Path(os.path.abspath(folder)).name
-    return name if name == folder else f"{name}#{digest(folder)}"
+    name = Path(os.path.abspath(model)).name
+    if name == model or not os.path.isdir(model):
+        return model
+    return f"{name}#{hashlib.blake2b(os.fsencode(model.casefold()), digest_size=6).hexdigest()}"
 
 
 def has_base_model(description: Description, model: str) -> bool:
     """Tell whether the run began with ``model``: spelt alike, or the same folder."""
-    if description["settings"]["model"] in (model, _folder_label(model)):
-        return True
-    return os.path.isdir(model) and description["places"].get("model") == place_of(Path(model))
+    is_alike = description["settings"]["model"] in (model, _model_label(model))
+    return is_alike or description["paths"].get("model") == str(Path(model).resolve())
 
 
 def base_model_of(description: Description) -> str | None:
-    """Return what ``--model`` takes, or None for a folder that is not on this machine."""
-    if "model" not in description["places"]:
-        return str(description["settings"]["model"])
-    folder = find(description["places"]["model"])
-    return None if folder is None else str(folder)
+    """Return what ``--model`` takes, or None for a folder that is not in its place."""
+    label, folder = description["settings"]["model"], description["paths"].get("model", "")
+    if os.path.isdir(folder):
+        return str(folder)
+    return None if folder or "#" in label else str(label)
 
 
 def source_of(description: Description) -> DataSource:
-    """A file that is no longer in its place keeps its bare name, for the working directory."""
-    places = {name: place for name, place in description["places"].items() if name != "model"}
-    found = {name: path for name, place in places.items() if (path := find(place))}
+    """A file that is not in its place keeps its bare name, for the working directory."""
+    paths = description["paths"].items()
+    found = {name: path for name, path in paths if name != "model" and os.path.exists(path)}
     return DataSource.from_json(description["source"] | found)
 
 

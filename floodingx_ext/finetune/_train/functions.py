@@ -8,7 +8,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from floodingx_ext._flooding import RISE, LevelResult
+from floodingx_ext._flooding import RISE, TURN, LevelResult
 from floodingx_ext._options import ON_OR_OFF, Parsed, Signature, option
 from floodingx_ext._probe import probe_accordance
 from floodingx_ext._runs import (
@@ -16,14 +16,15 @@ from floodingx_ext._runs import (
     RunKeywords,
     RunOptions,
     as_a_guest,
+    beside,
     call_text,
     joined_processes,
 )
 from floodingx_ext.data import DATA_SECTIONS, DataSource, SplitKeywords, Splits
-from floodingx_ext.finetune._train.level import level_by_accordance, readings_in, reversed_steps
+from floodingx_ext.finetune._train.level import readings_in, reversed_steps
 from floodingx_ext.finetune._train.methods.flooding import probe_rows
 from floodingx_ext.finetune._train.result import TrainResult
-from floodingx_ext.finetune._train.run_folder import FIRST_RUN, PLOT, PROBE_PLOT
+from floodingx_ext.finetune._train.run_folder import PLOT, PROBE_PLOT
 from floodingx_ext.finetune._train.runs import make_job, run_training
 from floodingx_ext.finetune._train.settings import (
     PROBE_SETTINGS,
@@ -37,7 +38,7 @@ from floodingx_ext.finetune._train.settings import (
     WordNetPaths,
     settings_for,
 )
-from floodingx_ext.finetune._train.stored_run import StoredRun, split_rules, stored_rule
+from floodingx_ext.finetune._train.stored_run import FIRST_RUN, StoredRun, split_rules, stored_rule
 
 _MOST_CLASSES_TO_PAIR = 8
 
@@ -104,10 +105,12 @@ def _carry_out(method: str, data: Any, validation: Any, parsed: Parsed) -> Train
     settings, run = settings_for(method, parsed), parsed.make(RunOptions)
     source = DataSource.of(data, validation, parsed)
     output = run.output or Path("runs", f"{source.name}-{settings.recipe}")
-    processes, resumed = joined_processes(run.device), [] if run.overwrite else [output]
-    kept = processes.from_rank_zero(lambda: stored_rule(resumed))
-    settings = settings_for(method, parsed.with_defaults(kept))
-    splits = processes.from_rank_zero(lambda: split_rules(settings.model, resumed)).load(source)
+    processes = joined_processes(run.device)
+    if not run.overwrite:
+        kept = processes.from_rank_zero(lambda: stored_rule(output))
+        settings = settings_for(method, parsed.with_defaults(kept))
+    rules = processes.from_rank_zero(lambda: split_rules(settings.model, [output], run.overwrite))
+    splits = rules.load(source)
     with as_a_guest(processes.device):
         if processes.is_rank_zero:
             for role, examples in (("Training", splits.train), ("Validation", splits.validation)):
@@ -124,7 +127,7 @@ def _carry_out(method: str, data: Any, validation: Any, parsed: Parsed) -> Train
             print(f"{output} already holds this run, finished.", file=sys.stderr)
         result = processes.from_rank_zero(lambda: _result(stored, settings, splits, output))
         if result.search and result.flood_level is None:
-            command = _next_command(source, output, parsed, settings, result.search.level)
+            command = _next_command(source, output, parsed, settings, result.search)
             result = dataclasses.replace(result, next_command=command)
         if method == SEARCH and result.search and processes.is_rank_zero:
             result.search.plot(output / PLOT)
@@ -153,12 +156,9 @@ def _result(
     stored: dict[str, Any], settings: Settings, splits: Splits, output: Path
 ) -> TrainResult:
     log, found, level = StoredRun(output).events(), stored.get("search"), stored.get("flood_level")
-    if found and level is None and settings.method == "flooding-x":  # it took readings too
-        classes = len(splits.classes)
-        found = level_by_accordance(readings_in(log), settings.rule, settings.patience, classes)
-    search = None
+    search, first = None, StoredRun(output / FIRST_RUN)
     if found:
-        searched = StoredRun(output / FIRST_RUN).events() if settings.method == TWO_RUNS else log
+        searched = first.events() if first.is_run() else log
         figures = {name: value for name, value in found.items() if name != "rule"}
         search = LevelResult(**figures, history=tuple(readings_in(searched)))
     return TrainResult(
@@ -176,19 +176,26 @@ def _result(
 
 
 def _next_command(
-    source: DataSource, output: Path, parsed: Parsed, settings: Settings, level: float | None
+    source: DataSource, output: Path, parsed: Parsed, settings: Settings, search: LevelResult
 ) -> str:
     """Return a command for the shell or, where the data is in memory, a call."""
-    dropped = {"method", "overwrite", "checkpoint_every", "class_pairs"}
-    options: dict[str, Any]
-    if level is None:  # under another rule, two runs fall back on the losses
-        options, suffix = {**parsed.without(dropped).given, "method": TWO_RUNS}, "two-runs"
-        if settings.rule == RISE:
-            options["epochs"], suffix = 3 * settings.epochs, f"{3 * settings.epochs}-epochs"
+    command, parsed = (
+        "train",
+        parsed.without({"method", "overwrite", "checkpoint_every", "class_pairs"}),
+    )
+    if search.level is not None:
+        options = {**parsed.without(PROBE_SETTINGS).given, "method": "flooding"}
+        options["level"] = float(suffix := f"{search.level:.3g}")
+    elif search.low is None and settings.rule in (TURN, RISE):
+        options = {**parsed.given, "method": TWO_RUNS, "epochs": 3 * settings.epochs}
+        suffix = f"{3 * settings.epochs}-epochs"
     else:
-        options, suffix = dict(parsed.without({*dropped, *PROBE_SETTINGS}).given), f"{level:.3g}"
-        options |= {"method": "flooding", "level": float(suffix)}
-    beside = output.resolve() if output.name in ("", "..") else output
-    options["output"] = beside.with_name(f"{beside.name}-{suffix}")
+        command, suffix = "compare", "sweep"
+        options = {
+            **parsed.without(["seed", "rule"]).given,
+            "levels": "auto",
+            "seeds": settings.seed,
+        }
+        options["group_by_length"] = settings.group_by_length  # so that it finds this range again
     files = {"file": source.file, "validation_file": source.validation_file}
-    return call_text("train", files, options)
+    return call_text(command, files, options | {"output": beside(output, suffix)})

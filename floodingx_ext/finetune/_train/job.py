@@ -3,7 +3,7 @@
 import dataclasses
 
 from floodingx_ext._edits import Editor
-from floodingx_ext._flooding import rule_threshold
+from floodingx_ext._flooding import Threshold, rule_threshold
 from floodingx_ext._runs import Processes
 from floodingx_ext.data import Examples, Splits
 from floodingx_ext.finetune._train.classifier import Classifier
@@ -28,8 +28,7 @@ class Job:
         return min(own_share, self.settings.micro_batch_size or own_share)
 
     @property
-    def threshold(self) -> float | None:
-        """The value that accordance must rise past, under a rule that has one."""
+    def threshold(self) -> Threshold:
         return rule_threshold(self.settings.rule, len(self.splits.classes))
 
     def begin_epoch(self, epoch: int) -> Examples:

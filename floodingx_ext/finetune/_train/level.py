@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from floodingx_ext._flooding import LevelResult, Losses, Reading, level_by_any_rule, level_by_rule
+from floodingx_ext._flooding import LevelResult, LevelSearch, Reading, rule_threshold
+from floodingx_ext.finetune._train.settings import Settings
 
 Log = Sequence[Mapping[str, Any]]
 
@@ -17,36 +18,17 @@ def readings_in(log: Log) -> list[Reading]:
     ]
 
 
-def level_by_accordance(
-    readings: Sequence[Reading], rule: str, patience: int, classes: int
-) -> dict[str, Any]:
-    """Return the level that a rule on accordance gives, if any."""
-    name, result = level_by_any_rule(readings, [], 0.0, rule, patience, classes)
-    if result.source == "accordance":
-        return _stored(result) | {"rule": name}
-    return _stored(level_by_rule(readings, rule, patience, classes))
-
-
-def choose_level(log: Log, scored: Log, rule: str, patience: int, classes: int) -> dict[str, Any]:
-    """Return a level for an unflooded run. Validation loss comes from the log ``scored`` alone."""
-    losses = [
-        Losses(reading.step, reading.loss, reading.validation_loss)
-        for reading in readings_in(scored)
-        if reading.validation_loss is not None
-    ]
-    training = [e["raw_loss"] for e in log if e["event"] == "train" and e["raw_loss"] is not None]
-    name, result = level_by_any_rule(
-        readings_in(log), losses, training[-1], rule, patience, classes
-    )
-    return _stored(result) | {"rule": name}
-
-
-def _stored(result: LevelResult) -> dict[str, Any]:
-    return summary_of(result) | {"threshold": result.threshold}
+def level_in(log: Log, settings: Settings, classes: int) -> dict[str, Any]:
+    """Return what a first run finds, which ends at the turn."""
+    search = LevelSearch(settings.patience, threshold=rule_threshold(settings.rule, classes))
+    for reading in readings_in(log):
+        if not search.result().has_turned:
+            search.update(**vars(reading))
+    return summary_of(search.result())
 
 
 def summary_of(result: LevelResult) -> dict[str, Any]:
-    return {key: getattr(result, key) for key in ("source", "level", "low", "high", "explanation")}
+    return {key: value for key, value in vars(result).items() if key != "history"}
 
 
 def reversed_steps(log: Log) -> int:

@@ -17,7 +17,7 @@ class TrainResult:
 
     ``flood_level`` is the level that the run was flooded at, if any. ``search`` is what its
     readings of accordance gave, and ``next_command`` floods an unflooded run at that level, or
-    looks further if they gave none.
+    else sweeps their range or trains for longer.
     """
 
     output: Path
@@ -49,15 +49,10 @@ class TrainResult:
         return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
 
     def _search_lines(self) -> list[str]:
-        lines = [str(self.search)]
-        if self.search and self.search.source is None:
-            lines.append(
-                "If training loss was still high, try more --epochs or a higher --learning-rate."
-            )
         place = f"The curves are in {self.output / PLOT}, and the unflooded model in {self.output}."
         if (self.output / PROBE_PLOT).exists():
             place += f" {PROBE_PLOT} shows where the classes disagree at the last step."
-        return [*lines, place]
+        return [str(self.search), place]
 
     def _training_lines(self) -> list[str]:
         lines = []

@@ -10,17 +10,15 @@ from typing import Any
 
 import torch
 
-from floodingx_ext._runs import RESULT, SETTINGS, without_nan
+from floodingx_ext._runs import RESULT, SETTINGS, NeedsOverwriteError, without_nan
 from floodingx_ext._utils import check_state, header
 from floodingx_ext.data import Splits
-from floodingx_ext.finetune._train.description import describe, has_base_model
+from floodingx_ext.finetune._train.description import describe, has_base_model, private_part
 from floodingx_ext.finetune._train.settings import Settings
-from floodingx_ext.finetune._train.stored_run import LOG, StoredRun
+from floodingx_ext.finetune._train.stored_run import FIRST_RUN, LOG, StoredRun
 
 CHECKPOINT, PLOT = "checkpoint.pt", "search.png"
 PROBE_PLOT = "accordance.png"
-FIRST_RUN = "search"  # the folder, inside a run's own, of the first of two runs
-LOSS_SEARCH = "search-by-loss"  # and that of the run which follows it if accordance never turns
 _RESERVE = ".reserved"
 
 
@@ -30,6 +28,7 @@ class RunFolder(StoredRun):
         self.overwrite = overwrite
         self._unwritten_log = b""
         self._settings, self._description = settings, describe(settings, splits)
+        self._private = private_part(settings, splits)
         if Path(settings.model).resolve() == path.resolve():
             raise ValueError(f"--output {path} is the folder of --model. Choose another.")
 
@@ -51,7 +50,7 @@ class RunFolder(StoredRun):
         self.refuse_other_run(stored["settings"], ours, other_rows)
         if not self.is_finished():
             if stored["edit_set"] != self._description["edit_set"]:
-                raise ValueError(
+                raise NeedsOverwriteError(
                     f"--output {self.path} holds an unfinished run on version {stored['edit_set']} "
                     f"of the edits, but this release makes version {self._description['edit_set']}"
                     ". Delete that folder or pass --overwrite to train it again from the start."
@@ -64,11 +63,10 @@ class RunFolder(StoredRun):
         """Return the checkpoint to resume from, if there is one, with the log cut back to it."""
         if self.overwrite:
             _discard(self)
-            for search in (StoredRun(self.path / FIRST_RUN), StoredRun(self.path / LOSS_SEARCH)):
-                if search.is_run():
-                    _discard(search)
-                    for name in (LOG, SETTINGS):
-                        (search.path / name).unlink(missing_ok=True)
+            if (search := StoredRun(self.path / FIRST_RUN)).is_run():
+                _discard(search, LOG, SETTINGS)
+        with self.writing():
+            self.private_file.write_text(json.dumps(self._private))
         if not (self.path / CHECKPOINT).exists():
             self.write_json(SETTINGS, self._description)
             (self.path / LOG).write_bytes(b"")
@@ -121,9 +119,9 @@ class RunFolder(StoredRun):
         return result
 
 
-def _discard(run: StoredRun) -> None:
+def _discard(run: StoredRun, *others: str) -> None:
     """Remove a run's own files, and none that the user has put beside them."""
-    names = [CHECKPOINT, RESULT, PLOT, PROBE_PLOT]
+    names = [CHECKPOINT, RESULT, PLOT, PROBE_PLOT, *others]
     with contextlib.suppress(ValueError, FileNotFoundError):
         names += run.result()["files"]
     for name in names:

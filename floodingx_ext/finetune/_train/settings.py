@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import torch
 
 from floodingx_ext._edits import EDIT_KINDS
-from floodingx_ext._flooding import PROBE_BATCHES, RISE, RULES
+from floodingx_ext._flooding import PROBE_BATCHES, RULES, TURN
 from floodingx_ext._options import (
     FOLDER,
     NAME,
@@ -165,10 +165,10 @@ class Settings:
     )
     rule: str = option(
         one_of(RULES),
-        RISE,
+        TURN,
         methods=_PROBING,
-        help="How accordance gives a range of levels: over its whole rise, or only where it passes "
-        "zero or three quarters of the way to zero. A stored search keeps its rule.",
+        help="How accordance gives the level: where it turns positive, from the middle of its "
+        "whole rise, or where it clearly passes zero or three quarters of the way to it.",
     )
     adv_steps: int = option(
         whole(1),
@@ -204,7 +204,9 @@ class Settings:
     info_gamma: float = option(
         NON_NEGATIVE, 0.005, methods=["infobert"], help="Weight of the anchored-feature term."
     )
-    paths: WordNetPaths = WordNetPaths()  # no option of its own, and so not stored with a run
+    # These are no options of their own, and so are not stored with a run.
+    paths: WordNetPaths = WordNetPaths()
+    takes_readings: bool = False  # as a plain run does for the levels of compare
 
     @property
     def adds_edits(self) -> bool:
@@ -221,7 +223,8 @@ class Settings:
 
     def applicable(self) -> dict[str, Any]:
         """Return the settings that this method uses."""
-        return {name: getattr(self, name) for name in _defaults_of(self.method)}
+        names = [*_defaults_of(self.method), *(READING_SETTINGS if self.takes_readings else ())]
+        return {name: getattr(self, name) for name in names}
 
 
 class SettingKeywords(TypedDict, total=False):
@@ -272,6 +275,7 @@ SHARED_SETTINGS = (
 
 
 PROBE_SETTINGS = [name for name, own in options_of(Settings).items() if SEARCH in own.methods]
+READING_SETTINGS = ("probe_every", "probe_batches")
 
 
 def _defaults_of(method: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +18,22 @@ from floodingx_ext.finetune._train.description import (
 )
 
 LOG = "log.jsonl"
+FIRST_RUN = "search"  # the folder, inside a run's own, of the first of two runs
+_CHOSEN = ("validation loss", "an earlier release")  # such levels may rest on validation rows
 
 
 class StoredRun(OutputFolder):
+    @property
+    def private_file(self) -> Path:
+        path = self.path.resolve()
+        is_inside = path.name == FIRST_RUN and (path.parent / SETTINGS).exists()
+        return Path(f"{path.parent if is_inside else path}.private.json")
+
     def description(self) -> Description:
-        return migrated(self.read_json(SETTINGS, "RunSettings", ["settings", "data", "source"]))
+        stored = self.read_json(SETTINGS, "RunSettings", ["settings", "data", "source"])
+        has_private = self.private_file.is_file()
+        private = self.read_json(self.private_file, "RunPrivate", ["rows"]) if has_private else {}
+        return migrated(stored, private)
 
     def result(self) -> dict[str, Any]:
         return self.read_json(RESULT, "RunResult", ["files"])
@@ -79,18 +90,22 @@ class StoredRun(OutputFolder):
         """
         keys, visited, run = set[bytes](), set[Path](), self
         while run.path.resolve() not in visited and (stored := run.readable_description()):
+            with contextlib.suppress(OSError, ValueError):
+                result = run.result()
+                if result.get("flood_level") and result.get("search", {}).get("source") in _CHOSEN:
+                    keys.update(map(text_key, run.validation_rows().texts))
             if "trained_on" in stored:
                 return stored_keys(stored, "own").union(stored_keys(stored, "inherited"), keys)
             visited.add(run.path.resolve())
-            keys.update(map(text_key, run._texts_of_older_run(stored)))
+            keys.update(map(text_key, run._texts_read_again(stored)))
             if (base := base_model_of(stored)) is None:
                 break
             run = StoredRun(Path(base))
         return frozenset(keys)
 
-    def _texts_of_older_run(self, stored: Description) -> list[tuple[str, ...]]:
-        """Earlier releases stored no keys, and could choose a level on the validation rows."""
-        texts, source = [], source_of(stored)
+    def _texts_read_again(self, stored: Description) -> Sequence[tuple[str, ...]]:
+        """For a run without its keys."""
+        source = source_of(stored)
         if source.validation_file or stored["data"]["validation"]["source"] in IN_MEMORY:
             # Nothing was held out, and the training rows can be read without the others.
             source = dataclasses.replace(
@@ -99,13 +114,8 @@ class StoredRun(OutputFolder):
         with contextlib.suppress(OSError, ValueError):
             train = load_splits(source).train
             if train.fingerprint() == stored["data"]["train"]["sha256"]:
-                texts += train.texts
-        with contextlib.suppress(OSError, ValueError):
-            result = self.result()
-            is_flooded = result.get("flood_level") is not None
-            if is_flooded and result.get("search", {}).get("source") == "validation loss":
-                texts += self.validation_rows().texts
-        return texts
+                return train.texts
+        return []
 
 
 class SplitRules(NamedTuple):
@@ -118,20 +128,25 @@ class SplitRules(NamedTuple):
         return load_splits(dataclasses.replace(source, split_version=self.version), self.inherited)
 
 
-def split_rules(model: str, folders: Iterable[Path]) -> SplitRules:
-    """Return the rules that the first run in ``folders`` was begun with, or else today's."""
-    descriptions = (StoredRun(folder).readable_description() for folder in folders)
-    begun = next(filter(None, descriptions), None)
-    version = begun["source"]["split_version"] if begun else DataSource.split_version
-    if begun and "trained_on" in begun and has_base_model(begun, model):
-        return SplitRules(version, stored_keys(begun, "inherited"))  # the base may be gone by now
+def split_rules(model: str, folders: Sequence[Path], is_new: bool) -> SplitRules:
+    """Runs go on with the split that they were begun with, but a new run never takes an old one."""
+    begun = [own for folder in folders if (own := StoredRun(folder).readable_description())]
+    is_new = is_new or len(begun) < len(folders)
+    version = DataSource.split_version if is_new else begun[0]["source"]["split_version"]
+    if begun and "trained_on" in begun[0] and has_base_model(begun[0], model):
+        return SplitRules(version, stored_keys(begun[0], "inherited"))  # the base may be gone
     return SplitRules(version, StoredRun(Path(model)).trained_keys())
 
 
-def stored_rule(folders: Iterable[Path]) -> dict[str, str]:
-    """Return, as a default, the rule that the first search in ``folders`` was begun with."""
-    for folder in folders:
-        stored = StoredRun(folder).readable_description()
-        if stored and "rule" in stored["settings"]:
-            return {"rule": stored["settings"]["rule"]}
-    return {}
+def _settings_in(folder: Path) -> dict[str, Any]:
+    return dict((StoredRun(folder).readable_description() or {}).get("settings", {}))
+
+
+def stored_rule(folder: Path) -> dict[str, Any]:
+    """Return, as a default, the rule that the search in ``folder`` was begun with."""
+    return {name: value for name, value in _settings_in(folder).items() if name == "rule"}
+
+
+def takes_readings(folder: Path) -> bool | None:
+    """Return None if no run has begun there."""
+    return "probe_batches" in settings if (settings := _settings_in(folder)) else None

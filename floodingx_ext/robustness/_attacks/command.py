@@ -135,6 +135,7 @@ def attack(
         attacks, on_scores = attacks_for(victim, attacks, are_given)
         resources = Resources(attacks, parsed.make(ResourcePaths), device)
         attacks, on_texts = with_figures(attacks, resources, targets)
+        targets = targets.for_attacks(attacks)
         output = run.output or Path("runs", f"{Path(victim.name).resolve().name}-attacks")
         figures = {}
         for settings in attacks:
@@ -145,7 +146,7 @@ def attack(
     attacked = dataclasses.replace(read_model(victim.name, output, None, figures), fooling={})
     sample, stage = targets.sample(attacks, plan.examples), attacked.deciding_stage
     classes = class_figures([attacked], stage, targets.labels_of(sample))
-    notes = extra_rows_note(classes, len(sample.rows)) + notes + on_scores + on_texts
+    notes = extra_rows_note(classes, len(sample.rows)) + sample.notes + notes + on_scores + on_texts
     accuracy = 100 * statistics.fmean(attacked.right[stage])
     warnings = [warning for own in figures.values() for warning in own["warnings"]]
     failures = parsed.make(Gates).failures_of_attack(accuracy, warnings)

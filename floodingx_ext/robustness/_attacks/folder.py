@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from floodingx_ext.robustness._attacks.kinds import ATTACKS
 from floodingx_ext.robustness._judging.attacked import AttackedModel, StoredAttack
 
 RECORDS, SPREADSHEET, PAGE = "examples.jsonl", "examples.csv", "report.html"
+CHOOSING = "choosing"  # the folder, beside a swept model, of the attacks that chose its level
 
 _SETTINGS_OF_OLDER_ATTACKS = {
     "max_changed": None,
@@ -22,44 +23,37 @@ _SETTINGS_OF_OLDER_ATTACKS = {
     "edit_set": 1,
 }
 
-# From a folder's description and records, how their model differs from the one at hand.
-ModelDifferences = Callable[[dict[str, Any], list[dict[str, Any]]], list[str]]
-
 
 class AttackFolder(OutputFolder):
-    def begin(
-        self, description: dict[str, Any], overwrite: bool, model_differences: ModelDifferences
-    ) -> list[dict[str, Any]]:
+    def begin(self, description: dict[str, Any], overwrite: bool) -> list[dict[str, Any]]:
         """Refuse the folder of another attack. Return the examples that are already done."""
-        whole = {**header("AttackSettings", 1), **description}
-        self._description = {name: whole[name] for name in whole if name != "probe"}  # for the page
+        self._description = {**header("AttackSettings", 1), **description}
         if (self.path / SETTINGS).exists():
             stored = self.description()  # even --overwrite replaces nothing but an attack
-            if not overwrite and (records := self._own_records(stored, model_differences)):
-                if "probe" not in stored:
-                    marks = {name: description[name] for name in ("sha256", "traits", "probe")}
-                    self.write_json(SETTINGS, stored | marks)
+            if not overwrite and (records := self._own_records(stored)):
                 return records
         for name in (RESULT, RECORDS, SPREADSHEET, PAGE):
             (self.path / name).unlink(missing_ok=True)
-        self.write_json(SETTINGS, whole)
+        self.write_json(SETTINGS, self._description)
         return []
 
-    def _own_records(
-        self, stored: dict[str, Any], model_differences: ModelDifferences
-    ) -> list[dict[str, Any]]:
-        ours = self._description
-        has_our_rows = stored["sha256"]["rows"] == ours["sha256"]["rows"]
-        other_rows = [] if has_our_rows else ["its rows differ"]
-        version = stored["settings"]["edit_set"]
-        settings = ours["settings"] | {"edit_set": version}
-        self.refuse_other_run(stored["settings"], settings, other_rows)
+    def _own_records(self, stored: dict[str, Any]) -> list[dict[str, Any]]:
+        ours, version = self._description, stored["settings"]["edit_set"]
+        mine, theirs = _marks(ours), _marks(stored)
+        if not mine["weights"] and (not theirs["weights"] or stored["model"] == ours["model"]):
+            return []  # only a hash of its weights could vouch that the model is the same
+        other_rows = (
+            [] if stored["sha256"]["rows"] == ours["sha256"]["rows"] else ["its rows differ"]
+        )
+        self.refuse_other_run(
+            stored["settings"], ours["settings"] | {"edit_set": version}, other_rows
+        )
         if version != ours["settings"]["edit_set"]:
             self._set_aside(version)
             return []
-        records = self._repaired_records()
-        if records or (self.path / RESULT).exists():
-            self.refuse_other_run({}, {}, model_differences(stored, records))
+        if records := self._repaired_records():
+            other = [name for name, own in mine.items() if theirs.get(name, own) != own]
+            self.refuse_other_run({}, {}, [f"its model differs in its {name}" for name in other])
         return records
 
     def _set_aside(self, version: int) -> None:
@@ -111,6 +105,11 @@ class AttackFolder(OutputFolder):
         self.write_json(RESULT, {**header("AttackResult", 1), **result})
 
 
+def _marks(description: dict[str, Any]) -> dict[str, Any]:
+    own = {"weights": description["sha256"]["weights"], "length limit": description["max_length"]}
+    return own | dict(description.get("traits", {}))
+
+
 def read_model(
     title: str, folder: Path, run: StoredRun | None, names: Iterable[str] = ATTACKS
 ) -> AttackedModel:
@@ -130,6 +129,9 @@ def read_model(
             )
     if run is None:
         return AttackedModel(title, attacks)
+    log = run.events()
+    losses = (event.get("raw_loss") for event in log if event["event"] == "train")
+    lowest = min(filter(None, losses), default=0)
     return AttackedModel(
-        title, attacks, run.description(), run.result(), reversed_steps(run.events())
+        title, attacks, run.description(), run.result(), reversed_steps(log), lowest
     )

@@ -123,7 +123,7 @@ class Resources:
 
 def _searching() -> Any:
     """Import TextAttack only for the attacks that need it."""
-    return importlib.import_module(f"{__package__}._textattack")
+    return importlib.import_module(f"{__package__}.textattack")
 
 
 def _missing(causes: dict[str, str], users: dict[str, list[str]]) -> str:

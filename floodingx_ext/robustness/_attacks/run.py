@@ -14,7 +14,6 @@ from floodingx_ext.robustness._attacks.exact import EveryEdit
 from floodingx_ext.robustness._attacks.folder import AttackFolder
 from floodingx_ext.robustness._attacks.kinds import ATTACKS, EXACT, AttackSettings
 from floodingx_ext.robustness._attacks.outcomes import Example, Outcome
-from floodingx_ext.robustness._attacks.recognition import Recognition, probe_of
 from floodingx_ext.robustness._attacks.resources import Resources
 from floodingx_ext.robustness._attacks.targets import BOTH, Targets
 from floodingx_ext.robustness._judging.attacked import (
@@ -113,9 +112,10 @@ class AttackRun:
         )
         with folder.locked():
             description = self._describe(indices)
-            recognition = Recognition(victim, self.targets, attacker.attack)
-            stored = folder.begin(description, overwrite, recognition.differences)
-            warnings, notes = self._check_answers(indices)
+            warnings, notes = self._check_answers(indices)  # a model that fails replaces nothing
+            stored = folder.begin(description, overwrite)
+            if not self.targets.are_of_their_rows(stored):
+                folder.refuse_other_run({}, {}, ["its rows are numbered differently"])
             done = {record["row"]: record for record in stored}
             due = [row for row in rows if examples.positions[row] not in done]
             for record in self._attack(attacker, due, len(rows), indices):
@@ -180,8 +180,7 @@ class AttackRun:
             "data": examples.describe(),
             "sha256": {"weights": self.victim.scorer.fingerprint, "rows": examples.fingerprint()},
             "versions": versions(*() if self.settings.attack in EXACT else ("textattack", "nltk")),
-            "traits": self.victim.traits,
-            "probe": probe_of(self.victim, self.targets),
+            "traits": {"classes": self.victim.classes, **getattr(self.victim.scorer, "traits", {})},
         }
 
     def _check_answers(self, indices: dict[str, int]) -> tuple[list[str], list[str]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import random
 from collections import Counter
@@ -9,6 +10,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from floodingx_ext._edits import typos
 from floodingx_ext.data import (
     DATASETS,
     DataSource,
@@ -17,8 +19,10 @@ from floodingx_ext.data import (
     evaluation_rows,
     one_row_per_text,
     shown,
+    text_key,
 )
 from floodingx_ext.finetune._train import StoredRun, TrainResult
+from floodingx_ext.robustness._attacks.folder import CHOOSING, RECORDS, AttackFolder
 from floodingx_ext.robustness._attacks.kinds import EXACT, AttackSettings
 from floodingx_ext.robustness._options import AttackPlan
 
@@ -28,6 +32,8 @@ BOTH = "both"
 class Sample(NamedTuple):
     rows: list[int]  # the overall figures rest on these alone, and so estimate the whole file's
     extra: list[int]  # further rows of the classes that have few among them
+    notes: list[str]
+    spare: int  # how many rows a larger sample could still draw from
 
 
 def class_quota(examples: int, classes: int) -> int:
@@ -44,6 +50,7 @@ class Targets:
     trained_on: Set[Hashable] = frozenset()  # the keys of texts that a model has already seen
     judges_classes: bool = False
     set_aside: Set[Hashable] = frozenset()  # the keys of texts that serve another purpose
+    needs_edits: bool = False  # any model would withstand the exact attacks on a row without
 
     @functools.cached_property
     def _distinct_rows(self) -> dict[bytes, int]:
@@ -68,7 +75,7 @@ class Targets:
     def notes(self) -> list[str]:
         counts = {
             "repeat another row's text": len(self.examples) - len(self._distinct_rows),
-            "hold a text that was trained on": sum(
+            "hold a text that a model was trained or chosen on": sum(
                 key in self.trained_on for key in self._distinct_rows
             ),
             "serve to choose the flood level": len(self.set_aside),
@@ -105,15 +112,35 @@ class Targets:
     def sample(self, attacks: Sequence[AttackSettings], count: int) -> Sample:
         """Extra rows are for the exact attacks alone, since the searches are slow."""
         order, labels = self.order(attacks[0].seed, attacks[0].shuffle), self.examples.labels
-        sample = Sample(order[:count], [])
+        editable = (place for place, row in enumerate(order) if self._is_editable(row))
+        places = list(itertools.islice(editable, count))
+        drawn = places[-1] + 1 if len(places) == count else len(order)
+        note = f"{drawn - len(places):,} of {drawn:,} rows have no word to edit, and are left out."
+        notes = [note] if drawn > len(places) else []
+        sample = Sample([order[place] for place in places], [], notes, len(order) - drawn)
         if self.judges_classes and any(settings.attack in EXACT for settings in attacks):
             sizes = Counter(labels[row] for row in sample.rows)
             quota = class_quota(count, len(set(labels)))
-            for row in order[count:]:
-                if sizes[labels[row]] < quota:
+            for row in order[drawn:]:
+                if sizes[labels[row]] < quota and self._is_editable(row):
                     sizes[labels[row]] += 1
                     sample.extra.append(row)
         return sample
+
+    def for_attacks(self, attacks: Iterable[AttackSettings]) -> "Targets":
+        return dataclasses.replace(self, needs_edits=any(a.attack == "one-typo" for a in attacks))
+
+    def _is_editable(self, row: int) -> bool:
+        texts = self.examples.texts[row]
+        attacked = texts if self.column is None else [texts[self.column]]
+        return not self.needs_edits or any(map(typos, attacked))
+
+    def are_of_their_rows(self, records: Iterable[Mapping[str, Any]]) -> bool:
+        columns = (texts[self.column or 0] for texts in self.examples.texts)
+        texts = dict(zip(self.examples.positions, columns, strict=True))
+        return all(
+            texts.get(r["row"], "").startswith(r["original"].split("\n")[0]) for r in records
+        )
 
     def labels_of(self, sample: Sample) -> list[str]:
         return self.examples.take(sample.rows + sample.extra).labels
@@ -155,7 +182,18 @@ def known_training_texts(models: Iterable[Any]) -> set[Hashable]:
         loaded_from = getattr(getattr(model, "model", None), "name_or_path", None)  # a pipeline's
         for folder in (model, getattr(model, "name_or_path", loaded_from)):
             if isinstance(folder, (str, os.PathLike)) and os.fspath(folder):
-                keys |= StoredRun(Path(folder)).trained_keys()
+                keys |= StoredRun(Path(folder)).trained_keys() | _chosen_on(Path(folder))
+    return keys
+
+
+def _chosen_on(model: Path) -> set[bytes]:
+    """Return the keys of the rows on which a sweep chose among its levels."""
+    keys: set[bytes] = set()
+    for file in (model.resolve().parent / CHOOSING).glob(f"*/{RECORDS}"):
+        for record in AttackFolder(file.parent).records():
+            text, other = record["original"], record["other_text"]
+            rows = [(text, other), (other, text)] if other else [(text,), tuple(text.split("\n"))]
+            keys.update(map(text_key, rows))
     return keys
 
 

@@ -1,9 +1,8 @@
 """Reads a grid's folder back. It is the only record, so a grid can be filled in pieces."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from filelock import BaseFileLock, FileLock
 
@@ -60,11 +59,6 @@ def has_separate_search(folder: Path) -> bool:
     return folder.name.startswith(TWO_RUNS) and has_search and not is_replaced
 
 
-def seconds_lent(result: Mapping[str, Any]) -> float:
-    """Return the time that a plain run spent on readings for other runs."""
-    return float(result.get("shared_search", {}).get("train_seconds", 0))
-
-
 def writing_to(table: Path) -> BaseFileLock:
     """Other processes may be working on other models."""
     return FileLock(table / ".lock")
@@ -92,7 +86,6 @@ def _read_run(folder: Path, recipe: Recipe, seed: int) -> Run:
     model = AttackedModel(title, {})
     if (run := StoredRun(folder / MODEL)).is_finished():
         model = read_model(title, folder, run)
-        model.result["train_seconds"] -= seconds_lent(model.result)
         if has_separate_search(folder):
             first = StoredRun(folder / FIRST_RUN).result()
             model.result.update(search=first["search"], flood_level=first["search"]["level"])

@@ -1,5 +1,6 @@
 """Trains and attacks models, each in a folder of its own, for ``table`` and ``compare``."""
 
+import dataclasses
 import functools
 import os
 import sys
@@ -7,8 +8,23 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from floodingx_ext._runs import RESULT, FolderInUseError, Processes, RunOptions, choose_device
-from floodingx_ext.finetune._train import FIRST_RUN, StoredRun, run_search, run_training
+from floodingx_ext._runs import (
+    RESULT,
+    FolderInUseError,
+    NeedsOverwriteError,
+    Processes,
+    RunOptions,
+    choose_device,
+)
+from floodingx_ext.finetune._train import (
+    FIRST_RUN,
+    Settings,
+    StoredRun,
+    level_in,
+    readings_in,
+    run_search,
+    run_training,
+)
 from floodingx_ext.robustness._attacks.kinds import AttackSettings, ResourcePaths
 from floodingx_ext.robustness._attacks.resources import Resources
 from floodingx_ext.robustness._attacks.run import AttackRun, why_no_figure
@@ -44,7 +60,7 @@ class Grid:
         self._is_strict, self._overwrite = is_strict, overwrite
         self.failures: list[str] = []
         self._left_to_others: list[Path] = []
-        self._done: set[Path] = set()  # by this call, so that --overwrite does nothing twice
+        self._done: set[Path] = set()  # by this call
 
     def fill(self, models: Sequence[PlannedModel], examples: int) -> None:
         plan = {each.place_of(name): (each, name) for each in models for name in each.task_names}
@@ -70,46 +86,44 @@ class Grid:
                 "same command gives the verdict."
             )
 
-    def search(self, plain: PlannedModel) -> dict[str, Any]:
+    def search(self, plain: PlannedModel, settings: Settings) -> dict[str, Any]:
         """Return the range and the readings of a plain run that has finished."""
-        assert plain.shared is not None
+        settings, splits = dataclasses.replace(settings, seed=plain.seed), plain.trained.splits
         path = plain.folder / FIRST_RUN
-        result = run_search(
-            plain.shared.settings,
-            plain.trained.splits,
-            path,
-            self._processes,
-            plain.shared,
-            overwrite=self._overwrite and path not in self._done,
-        )
-        self._done.add(path)
-        return {"seed": plain.seed, **result["search"], "readings": result["readings"]}
+        work = functools.partial(run_search, settings, splits, path, self._processes, plain.source)
+        log, _ = self._replacing_another(work)
+        found = level_in(log, settings, len(splits.classes))
+        return {"seed": plain.seed, **found, "readings": list(map(vars, readings_in(log)))}
+
+    def _replacing_another(self, work: Callable[..., Any]) -> Any:
+        """``--overwrite`` replaces only what stands in the way."""
+        try:
+            return work(overwrite=False)
+        except NeedsOverwriteError:
+            if not self._overwrite:
+                raise
+        return work(overwrite=True)
 
     def _announce(
         self, plan: Mapping[Path, tuple[PlannedModel, str]], path: Path, examples: int
     ) -> None:
         tasks = {place: each.task(name, examples) for place, (each, name) in plan.items()}
         due = [task for place, task in tasks.items() if place not in self._done]
-        left = time_left(list(tasks.values()), due, self._overwrite)
+        left = time_left(list(tasks.values()), due)
         number = len(tasks) - len(due) + 1
         print(f"\nTask {number} of {len(tasks)}: {path}{left}", file=sys.stderr)
 
-    def _train(self, planned: PlannedModel, path: Path) -> None:
-        if has_separate_search(path.parent) and not self._overwrite:
+    def _train(self, planned: PlannedModel, path: Path, overwrite: bool) -> None:
+        if has_separate_search(path.parent) and not overwrite:
             if StoredRun(path).is_finished():
                 return
-            raise ValueError(
+            raise NeedsOverwriteError(
                 f"{path.parent} holds two runs that an earlier release left unfinished. Delete "
                 "that folder to train them again."
             )
         _, settings, splits = planned.trained
         run_training(
-            settings,
-            splits,
-            path,
-            self._processes,
-            overwrite=self._overwrite,
-            shared=planned.shared,
+            settings, splits, path, self._processes, overwrite=overwrite, plain=planned.plain
         )
 
     def _attack(
@@ -119,15 +133,16 @@ class Grid:
         attack: AttackSettings,
         examples: int,
         path: Path,
+        overwrite: bool,
     ) -> None:
         # A strict grid's attacks were checked before any training.
         if not self._is_strict and (cause := why_no_figure(attack, self.resources, targets)):
             raise ValueError(cause)
-        AttackRun(victim(), targets, attack, self.resources).run(examples, path, self._overwrite)
+        AttackRun(victim(), targets, attack, self.resources).run(examples, path, overwrite)
 
-    def _attempt(self, path: Path, work: Callable[[Path], object]) -> bool:
+    def _attempt(self, path: Path, work: Callable[..., object]) -> bool:
         try:
-            work(path)
+            self._replacing_another(functools.partial(work, path))
         except FolderInUseError:
             print(f"Another process has {path}, so it is left to that one.", file=sys.stderr)
             self._left_to_others.append(path)

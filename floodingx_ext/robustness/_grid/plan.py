@@ -8,7 +8,6 @@ from typing import Any
 from floodingx_ext._options import Parsed
 from floodingx_ext.data import DATASETS, DataSource, Splits, evaluation_rows
 from floodingx_ext.finetune._train import (
-    FIRST_RUN,
     SEARCH,
     Settings,
     editor_for,
@@ -21,7 +20,7 @@ from floodingx_ext.robustness._attacks.targets import Targets, known_training_te
 from floodingx_ext.robustness._grid.folder import MODEL
 from floodingx_ext.robustness._grid.recipes import PLAIN, Recipe
 from floodingx_ext.robustness._grid.tasks import PlannedModel, Training
-from floodingx_ext.robustness._options import AttackPlan, TrainingPlan, attack_settings
+from floodingx_ext.robustness._options import AUTO, AttackPlan, TrainingPlan, attack_settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,15 +55,21 @@ class DataPlan:
             by_recipe[Recipe(method, settings.adds_edits)] = settings
         by_recipe |= self.flooded_at(training.given_levels)
         return {
-            (recipe, seed): dataclasses.replace(settings, seed=seed)
+            (recipe, seed): dataclasses.replace(
+                settings, seed=seed, **self._kept_rule(recipe, seed)
+            )
             for recipe, settings in by_recipe.items()
             for seed in training.seeds
         }
 
+    def _kept_rule(self, recipe: Recipe, seed: int) -> dict[str, Any]:
+        is_kept = not (self.overwrite or "rule" in self.parsed.given)
+        return stored_rule(self.folder(recipe, seed) / MODEL) if is_kept else {}
+
     def settings(self, method: str) -> Settings:
         training = self.parsed.make(TrainingPlan)
         among = [*training.methods, SEARCH] if training.levels else training.methods
-        defaults = {**self.by_method.get(method, {}), **stored_rule(self._begun())}
+        defaults = self.by_method.get(method, {})
         return settings_for(method, self.parsed.with_defaults(defaults), among)
 
     def flooded_at(self, levels: Iterable[float]) -> dict[Recipe, Settings]:
@@ -92,14 +97,10 @@ class DataPlan:
             for (recipe, seed), settings in runs.items()
         ]
 
-    def _begun(self, first: Iterable[Path] = ()) -> list[Path]:
-        """Return the folders that may hold a run on this data, whose split and rule must last."""
-        folders = [] if self.overwrite else [*first, *sorted(self.data_folder.glob("*-seed*"))]
-        return [folder / part for folder in folders for part in (MODEL, FIRST_RUN)]
-
     def _rows(self, runs: Mapping[tuple[Recipe, int], Settings]) -> tuple[Splits, Targets]:
         source, model = self.source, next(iter(runs.values())).model
-        rules = split_rules(model, self._begun(self.folder(*run) for run in runs))
+        is_new = self.overwrite or AUTO in self.parsed.make(TrainingPlan).levels
+        rules = split_rules(model, [self.folder(*run) / MODEL for run in runs], is_new)
         if source.dataset and not source.file and not source.validation_file:
             examples = evaluation_rows(source)
             is_validation = DATASETS[source.dataset].has_validation or source.validates_on_test
@@ -112,4 +113,4 @@ class DataPlan:
         column = self.parsed.make(AttackPlan).column if len(examples.texts[0]) == 2 else None
         targets = make_targets(examples, source.dataset, column)
         trained_on = known_training_texts([model]) | splits.own_keys
-        return splits, dataclasses.replace(targets, trained_on=trained_on)
+        return splits, dataclasses.replace(targets, trained_on=trained_on).for_attacks(self.attacks)

@@ -10,11 +10,11 @@ import torch
 from tqdm import tqdm
 
 from floodingx_ext.data import Splits
-from floodingx_ext.finetune._train import Settings, SharedSearch, StoredRun
+from floodingx_ext.finetune._train import Settings, StoredRun
 from floodingx_ext.robustness._attacks.folder import AttackFolder, read_model
 from floodingx_ext.robustness._attacks.kinds import ATTACKS, AttackSettings
 from floodingx_ext.robustness._attacks.targets import Targets
-from floodingx_ext.robustness._grid.folder import MODEL, seconds_lent
+from floodingx_ext.robustness._grid.folder import MODEL
 from floodingx_ext.robustness._grid.recipes import Recipe
 from floodingx_ext.robustness._judging.attacked import AttackedModel
 from floodingx_ext.robustness._victims.victim import Victim, is_saved
@@ -44,7 +44,7 @@ class PlannedModel:
     attacks: Sequence[AttackSettings]
     subfolder: str = ""  # for the attacks
     training: Training | None = None
-    shared: SharedSearch | None = None
+    plain: Path | None = None  # the run whose readings give it its level
     model: Any = None
     tokenizer: Any = None
     given_name: str = ""
@@ -73,7 +73,7 @@ class PlannedModel:
         """Return another model with the same seed, rows and attacks."""
         settings = dataclasses.replace(settings, seed=self.seed)
         training = Training(recipe, settings, self.trained.splits)
-        return dataclasses.replace(self, folder=folder, training=training, shared=None)
+        return dataclasses.replace(self, folder=folder, training=training, plain=None)
 
     def victim(self, device: torch.device) -> Victim:
         return Victim(self.source, device, self.tokenizer, self.targets)
@@ -101,17 +101,17 @@ class PlannedModel:
             passes = settings.applicable().get("adv_steps", 1)
             task = task._replace(work=len(splits.train) * settings.epochs * passes)
             result = StoredRun(self.source).result()
-            searched = result.get("search_seconds") or seconds_lent(result)
+            searched = result.get("search_seconds", 0)
             return task._replace(done=task.work, seconds=result["train_seconds"] - searched)
         return task
 
 
-def time_left(tasks: Sequence[Task], due: Sequence[Task], overwrite: bool) -> str:
+def time_left(tasks: Sequence[Task], due: Sequence[Task]) -> str:
     """Estimate the tasks that are ``due`` by the stored times of all, so also after a resume."""
     rates = {task.kind: task.seconds / task.done for task in tasks if task.done}
     seconds, is_whole = 0.0, True
     for task in due:
-        work = task.work if overwrite else max(task.work - task.done, 0)
+        work = max(task.work - task.done, 0)
         twin = task.kind in ATTACKS and ATTACKS[task.kind].twin_of
         rate = rates.get(task.kind, rates.get(twin or ""))
         seconds += work * (rate or 0)

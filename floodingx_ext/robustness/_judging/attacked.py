@@ -45,6 +45,7 @@ class AttackedModel:
     description: dict[str, Any] | None = None  # of its training, if train did that
     result: dict[str, Any] = dataclasses.field(default_factory=dict)
     reversed_steps: int = 0
+    lowest_loss: float = 0
     # By example, the searched texts that turn its answer, once it has met other models' too.
     fooling: Mapping[int, Sequence[Texts]] | None = None
     stands_for_its_method: bool = True  # a given model is judged as it is

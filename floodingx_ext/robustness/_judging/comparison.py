@@ -34,7 +34,7 @@ class Comparison:
 
     ``class_gains`` holds the clean and the deciding gain of each class, and ``easier_classes``
     names those that clearly lose. Where a model is harder only ``against`` some edits, such as
-    ``"typos"``, that lists them.
+    ``"typos"``, that lists them. ``too_few`` says whether "seeds" or "examples" hide a difference.
     """
 
     name: str
@@ -50,6 +50,7 @@ class Comparison:
     class_gains: dict[str, dict[str, dict[str, float]]]
     easier_classes: list[str]
     against: list[str]
+    too_few: str | None
 
     @property
     def is_behind(self) -> bool:
@@ -66,7 +67,11 @@ class Comparison:
         return " in the worst case" if is_behind else ""
 
     def __str__(self) -> str:
-        gain, seeds = self.gains[self.rests_on], len(self.gain_by_seed)
+        return f"{self.headline} {self.details}"
+
+    @property
+    def headline(self) -> str:
+        seeds = len(self.gain_by_seed)
         kind = "method" if seeds > 1 else "model"  # one seed cannot speak for a method
         ours, theirs = (f"the {kind} '{name}'" for name in (self.name, self.baseline))
         scope = f"against {' and '.join(self.against)}" if self.against else "to attack"
@@ -81,13 +86,22 @@ class Comparison:
         opening = (
             f"Over {seeds} seeds, {opening}" if seeds > 1 else opening[0].upper() + opening[1:]
         )
+        causes = {
+            "seeds": f" The examples show a difference, but {seeds} seeds are too few to be sure.",
+            "examples": " There are too few examples to show any but a large difference.",
+        }
+        return f"{opening}.{causes.get(self.too_few or '', '')}"
+
+    @property
+    def details(self) -> str:
+        gain = self.gains[self.rests_on]
         changes = [
             f"{title} by {formatted(self.gains[stage], True)}"
             for stage, title in _TITLES.items()
             if stage in self.gains
         ]
         sentences = [
-            f"{opening}. In points, with 95% intervals, it changes "
+            f"In points, with 95% intervals, '{self.name}' changes "
             f"{', '.join(changes[:-1])} and {changes[-1]}."
         ]
         title = _TITLES[self.rests_on]
@@ -110,11 +124,11 @@ class Comparison:
             lead = self.gains[USUAL]["value"]
             sentences.append(f"Its lead of {lead:.1f} points under the usual searches {fate}")
         sentences += [
-            f"The {kind} '{name}' was trained on the same kind of edits that judged it, so its "
+            f"'{name}' was trained on the same kind of edits that judged it, so its "
             "figures need not carry over to other edits."
             for name in self.trained_on_the_edits
         ]
-        if seeds > 1:
+        if self.gain_by_seed[1:]:
             by_seed = ", ".join(f"{gain:+.1f}" for gain in self.gain_by_seed)
             sentences.append(f"Seed by seed, {title} changes by {by_seed}.")
         return " ".join(sentences)

@@ -3,6 +3,7 @@
 Two models mostly fail on the same examples, so they are compared example by example.
 """
 
+import statistics
 from collections.abc import Mapping, Sequence
 
 from floodingx_ext._options import flag
@@ -29,6 +30,7 @@ from floodingx_ext.robustness._judging.metrics import (
 )
 
 _LEAST_GAIN = 0.01  # a smaller difference is not worth more examples
+_WIDE_INTERVAL = 15  # in points; it would hide the gains that are usual
 _HOPE = 2  # half of the examples that would settle a difference still have a fair chance
 _CHANCE_OF_A_FALSE_CLASS = 0.02  # over all classes; the exact test stays well below it
 
@@ -142,4 +144,12 @@ def judge(
         },
         easier_classes=losing,
         against=_limits_of_gain(pairs[0][0], gains, hides) if outcome == "harder" else [],
+        too_few=_too_few(by_seed, gains[stage]) if outcome == "not shown" and not losing else None,
     )
+
+
+def _too_few(by_seed: Sequence[Sequence[int]], gain: Mapping[str, float]) -> str | None:
+    pooled = paired_difference([list(map(statistics.fmean, zip(*by_seed, strict=True)))])
+    if gain["low"] <= 0 <= gain["high"] and not pooled["low"] <= 0 <= pooled["high"]:
+        return "seeds"
+    return "examples" if pooled["high"] - pooled["low"] > _WIDE_INTERVAL else None

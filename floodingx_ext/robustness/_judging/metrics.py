@@ -68,7 +68,7 @@ def _mean(by_example: list[list[int]]) -> Estimate:
     return {"value": mean, "low": max(mean - reach, 1), "high": mean + reach}
 
 
-def paired_difference(by_seed: Sequence[Sequence[int]]) -> dict[str, float]:
+def paired_difference(by_seed: Sequence[Sequence[float]]) -> dict[str, float]:
     """Return the mean in points of each seed's -1, 0 or 1 for each example.
 
     Over the examples, the interval is Bonett and Price's: one made-up win and one loss keep it
@@ -85,7 +85,7 @@ def paired_difference(by_seed: Sequence[Sequence[int]]) -> dict[str, float]:
     return {"value": value, "low": 100 * low, "high": 100 * high}
 
 
-def reaches_of_seeds(by_seed: Sequence[Sequence[int]]) -> tuple[float, float]:
+def reaches_of_seeds(by_seed: Sequence[Sequence[float]]) -> tuple[float, float]:
     """Return the reach of the seeds' spread beyond the examples' noise, and of all of it."""
     from scipy import stats
 

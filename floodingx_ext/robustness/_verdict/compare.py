@@ -114,6 +114,7 @@ def compare(
         attacks, on_texts = with_figures(attacks, grid.resources, targets)
         if choosing and not any(settings.attack in EXACT for settings in attacks):
             raise ValueError("--levels picks by exact accuracy, so add one-typo to --attacks.")
+        targets, choosing = targets.for_attacks(attacks), choosing and choosing.for_attacks(attacks)
         every = [dataclasses.replace(each, targets=targets, attacks=attacks) for each in every]
         sample, sweep = targets.sample(attacks, plan.examples), None
         claim(output)
@@ -124,7 +125,9 @@ def compare(
         grid.check_nothing_is_left()
         by_name = _by_name(every)
         attacked, figures = read_and_cross(by_name, sample.rows, processes.device)
-    advisor = Advisor(parsed, source, output, [model for model, _ in given.values()], bool(sweep))
+    advisor = Advisor(
+        parsed, source, output, [model for model, _ in given.values()], tokenizer, bool(sweep)
+    )
     verdict = verdict_on(by_name, attacked, figures, sample, notes + on_texts, advisor, sweep)
     with writing_to(output):
         write_verdict(verdict)

@@ -1,5 +1,6 @@
 """From the attacked models of a comparison to its verdict."""
 
+import os
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,7 @@ from floodingx_ext.robustness._verdict.report import (
 )
 from floodingx_ext.robustness._verdict.sweep import Sweep
 from floodingx_ext.robustness._verdict.transfer import pooled_texts, tried_on
+from floodingx_ext.robustness._victims.victim import is_saved
 
 ByName = dict[str, list[PlannedModel]]  # a model for each seed, or one given model
 
@@ -67,8 +69,7 @@ def verdict_on(
         ]
         for name in others
     }
-    spare_rows = len(targets.usable_rows) - size
-    comparisons = [judge(name, baseline, own, labels, spare_rows) for name, own in pairs.items()]
+    comparisons = [judge(name, baseline, own, labels, sample.spare) for name, own in pairs.items()]
     stage, every_pair = comparisons[0].rests_on, [pair for own in pairs.values() for pair in own]
     examples = targets.examples.take(sample.rows + sample.extra)
     differing = [d for pair in every_pair for d in disagreements_of(pair, stage, examples)]
@@ -78,19 +79,18 @@ def verdict_on(
         accuracy = statistics.fmean(seed["accuracy"][stage] for seed in figures[found.name])
         failures += gates.failures_of_comparison(found, accuracy)
     exact = [attack for name, attack in attacked[baseline][0].attacks.items() if name in EXACT]
-    saved = [
-        f"{model.title}: The model is in {planned.source}."
-        for found in comparisons
-        for model, planned in zip(attacked[found.name], by_name[found.name], strict=True)
-        if found.outcome == "harder" and planned.training
-    ]
-    notes = extra_rows_note(classes[baseline], size) + notes
+    notes = extra_rows_note(classes[baseline], size) + sample.notes + notes
+    harder = [found for found in comparisons if found.outcome == "harder"]
+    best = max(harder, key=lambda found: found.gains[stage]["value"], default=None)
+    chosen = by_name[best.name if best else baseline][0]
+    to_use = os.fspath(chosen.source) if is_saved(chosen.source) else chosen.name
     next_step, next_command = advisor.next_step(comparisons, attacked, size)
     return Verdict(
         comparisons=comparisons,
+        model_to_use=None if attacked[chosen.name][0].flaws else to_use,
         figures=figures,
         examples=size,
-        notes=notes + _notes(attacked, every_pair, spare_rows - len(sample.extra)) + saved,
+        notes=notes + _notes(attacked, every_pair, sample.spare - len(sample.extra)),
         disagreements=sorted(differing, key=lambda found: found.edited is None),
         page=advisor.output / PAGE,
         next_step=next_step,

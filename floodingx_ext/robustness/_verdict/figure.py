@@ -1,9 +1,9 @@
-"""The paper's figure: accuracy against the flood level, with the range that accordance marks."""
+"""The paper's figure: accuracy against the flood level, with each seed's range."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from floodingx_ext._flooding import draw_accordance, draw_losses
+from floodingx_ext._flooding import draw_accordance, draw_losses, range_in_words
 from floodingx_ext.robustness._judging.attacked import CLEAN, EVERY_EDIT, STAGE_TITLES
 from floodingx_ext.robustness._verdict.sweep import Sweep
 
@@ -38,7 +38,7 @@ def draw_sweep(sweep: Sweep, rivals: Mapping[str, Mapping[str, float]]) -> "Figu
         losses.axhspan(low, high, alpha=_RANGE_OPACITY / len(sweep.ranges), **_RANGE)
     losses.set(title="The plain run of each seed", ylabel="Loss", yscale="log")
     accordance.set(xlabel="Step", ylabel="Accordance")
-    figure.legend(*exact.get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.legend(*exact.get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure
 
 
@@ -49,9 +49,9 @@ def _draw_levels(axes: "Axes", sweep: Sweep, stage: str) -> None:
     reaches = [
         [abs(own[stage][end] - own[stage]["value"]) for own in flooded] for end in ("low", "high")
     ]
-    for number, (low, high) in enumerate(sweep.ranges):
-        label = None if number else "Range from accordance"
-        axes.axvspan(low, high, alpha=_RANGE_OPACITY / len(sweep.ranges), label=label, **_RANGE)
+    for own in (search for search in sweep.searches if search["low"] is not None):
+        label, alpha = f"Range: {range_in_words(own)}", _RANGE_OPACITY / len(sweep.ranges)
+        axes.axvspan(own["low"], own["high"], alpha=alpha, label=label, **_RANGE)
     axes.errorbar(levels, values, reaches, marker="o", capsize=3, color="C0", label="Flooding")
     best = values[levels.index(sweep.best)]
     axes.plot(sweep.best, best, "*", markersize=15, color="C3", zorder=3, label="Chosen level")

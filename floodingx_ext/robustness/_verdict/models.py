@@ -11,17 +11,17 @@ from typing import Any
 from floodingx_ext._options import Parsed, flag, options_of
 from floodingx_ext.data import DataKeywords, DataSource, SplitKeywords
 from floodingx_ext.finetune._train import (
+    READING_SETTINGS,
     SEARCH,
     SHARED_SETTINGS,
     TWO_RUNS,
     Settings,
-    SharedSearch,
     has_base_model,
+    takes_readings,
 )
 from floodingx_ext.robustness._attacks.kinds import EXACT
 from floodingx_ext.robustness._attacks.targets import targets_for
 from floodingx_ext.robustness._grid import (
-    MODEL,
     PLAIN,
     DataPlan,
     PlannedModel,
@@ -53,32 +53,40 @@ def to_train(plan: DataPlan) -> list[PlannedModel]:
     planned = {(each.trained.recipe, each.seed): each for each in plan.models()}
     for (recipe, seed), each in list(planned.items()):
         if recipe.method == TWO_RUNS:
-            unflooded = Recipe("plain", recipe.adds_edits), seed
-            shared = SharedSearch(planned[unflooded].folder / MODEL, each.trained.settings)
-            for key in (unflooded, (recipe, seed)):
-                planned[key] = dataclasses.replace(planned[key], shared=shared)
+            unflooded = planned[key := (Recipe("plain", recipe.adds_edits), seed)]
+            planned[key] = _with_readings(unflooded, each.trained.settings)
+            planned[recipe, seed] = dataclasses.replace(each, plain=unflooded.source)
+        elif recipe == PLAIN and plan.parsed.make(TrainingPlan).levels:
+            planned[recipe, seed] = _with_readings(each, plan.settings(SEARCH))
     plain = {seed: each for (recipe, seed), each in planned.items() if recipe == PLAIN}
-    earlier = [] if plan.overwrite else _finished_earlier(plan, plain)
-    for each in earlier:
+    for each in _finished_earlier(plan, plain):
         planned.setdefault((each.trained.recipe, each.seed), each)
-    if plan.parsed.make(TrainingPlan).levels or any(recipe.swept_level for recipe, _ in planned):
-        for seed, each in plain.items():
-            probing = dataclasses.replace(plan.settings(SEARCH).without_edits(), seed=seed)
-            shared = SharedSearch(each.folder / MODEL, probing)
-            planned[PLAIN, seed] = dataclasses.replace(each, shared=shared)
     rows = next(iter(plain.values())).trained.splits.train
     print(rows.summary(f"Training, from {rows.source}"), file=sys.stderr)
     return list(planned.values())
 
 
+def _with_readings(plain: PlannedModel, probing: Settings) -> PlannedModel:
+    """A run that was begun without readings goes on without."""
+    if takes_readings(plain.source) is False:
+        return plain
+    own = {name: getattr(probing, name) for name in READING_SETTINGS}
+    settings = dataclasses.replace(plain.trained.settings, takes_readings=True, **own)
+    return plain.retrained(plain.folder, plain.trained.recipe, settings)
+
+
 def _finished_earlier(plan: DataPlan, plain: Mapping[int, PlannedModel]) -> list[PlannedModel]:
-    """A level stays only with all seeds and an exact attack, or the best could not be picked."""
+    """A level stays only with all seeds and an exact attack, or the best could not be picked.
+
+    A method that was never flooded does not stay, since it would void every later verdict.
+    """
     runs = [run for run in read_runs([plan.data_folder]) if _fits(run, plain.get(run.seed))]
     can_sweep = any(settings.attack in EXACT for settings in plan.attacks)
     models = []
     for run in runs:
         seeds = sum(other.recipe == run.recipe for other in runs)
-        if run.recipe.swept_level is None or (can_sweep and seeds == len(plain)):
+        is_pickable = can_sweep and seeds == len(plain)
+        if is_pickable if run.recipe.swept_level else not run.model.was_not_flooded:
             assert run.model.description is not None
             model = plain[run.seed].trained.settings.model
             settings = Settings(**run.model.description["settings"] | {"model": model})

@@ -18,6 +18,7 @@ from floodingx_ext.robustness._changes import marked_as_text
 from floodingx_ext.robustness._judging.attacked import (
     CLEAN,
     EVERY_EDIT,
+    MARGIN,
     STAGE_TITLES,
     WORST,
     AttackedModel,
@@ -26,7 +27,7 @@ from floodingx_ext.robustness._judging.classes import ClassFigures
 from floodingx_ext.robustness._judging.comparison import Comparison
 from floodingx_ext.robustness._judging.judge import Pair
 from floodingx_ext.robustness._judging.metrics import formatted
-from floodingx_ext.robustness._pages import render, text_table
+from floodingx_ext.robustness._pages import WIDTH, narrow_table, render
 from floodingx_ext.robustness._verdict.figure import draw_sweep
 from floodingx_ext.robustness._verdict.sweep import Sweep
 
@@ -48,8 +49,9 @@ _CONDITIONS = {
     EVERY_EDIT: "under every edit of one word",
     WORST: "in the worst case of the searches",
 }
-_EDITS_PER_MODEL, _SHOWN_IN_TEXT, _SHOWN_IN_NOTEBOOK = 2, 3, 10
-_wrapped = textwrap.TextWrapper(100, break_on_hyphens=False, break_long_words=False).fill
+_EDITS_PER_MODEL, _SHOWN_IN_NOTEBOOK = 2, 10
+_wrapped = textwrap.TextWrapper(WIDTH, break_on_hyphens=False, break_long_words=False).fill
+_indented = textwrap.TextWrapper(WIDTH, "  ", "    ").fill
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +62,6 @@ class Disagreement:
     unfooled: str
     original: str
     edited: str | None  # None if the answer was wrong without an edit
-
-    def __str__(self) -> str:
-        what = "is fooled" if self.edited else "is wrong without an edit"
-        return f"{self.place} ({self.label}): {self.fooled} {what}, but {self.unfooled} is not."
 
 
 class Portrait(NamedTuple):
@@ -79,7 +77,8 @@ class Verdict:
 
     ``comparisons`` holds one :class:`Comparison` for each model after the first. ``figures`` holds
     each model's own figures by its name, once for each seed. ``page`` is the report in HTML, and
-    ``next_command`` carries out the ``next_step``. ``classes`` holds each model's clean and exact
+    ``next_command``, if any, carries out the ``next_step``. ``model_to_use`` is the folder or name
+    of the hardest model, or else of the first. ``classes`` holds each model's clean and exact
     accuracy by class. ``failures`` says why a gate has not ``passed``. ``sweep`` holds the figures
     of each flood level, if there are several.
     """
@@ -91,7 +90,8 @@ class Verdict:
     disagreements: list[Disagreement]
     page: Path
     next_step: str
-    next_command: str
+    next_command: str | None
+    model_to_use: str | None
     edit_set: int | None  # the version of the exact attacks' edits
     portraits: Sequence[Portrait]
     reports: Mapping[str, Mapping[str, str]]
@@ -104,23 +104,17 @@ class Verdict:
         return not self.failures
 
     def __repr__(self) -> str:
-        lines = []
+        lines = [_wrapped(text) + "\n" for text in self._opening()]
+        lines += [narrow_table(rows) + "\n" for rows in self._tables(is_brief=True)]
         for sentence, edits in self.portraits:
             lines.append(_wrapped(sentence))
             for each in edits:
-                change = f"{each['label']} -> {each['answer']}"
-                lines.append(
-                    f"  {_line(change, None)}: {_line(each['original'], each['adversarial'])}"
-                )
-        lines += ["", *(_wrapped(text) + "\n" for text in self._opening())]
-        lines += [text_table(rows) + "\n" for rows in self._tables()]
-        lines += map(_wrapped, self._notes())
-        for found in self.disagreements[:_SHOWN_IN_TEXT]:
-            lines += [f"  {found}", f"    {_line(found.original, found.edited)}"]
-        if self.sweep:
-            lines.append(f"The levels and the range are drawn in {self.page.with_name(PLOT)}.")
-        lines.append(f"The whole report is in {self.page}, which links each attack's own.")
-        return "\n".join([*lines, "", f"{self.next_step}:", f"  {self.next_command}"])
+                change = _line(f"{each['label']} -> {each['answer']}", None)
+                lines.append(_indented(f"{change}: {_line(each['original'], each['adversarial'])}"))
+        drawn = f", and the levels are drawn in {PLOT} beside it" if self.sweep else ""
+        lines += map(_wrapped, [*self._notes(), f"The whole report is in {self.page}{drawn}."])
+        ending = f":\n  {self.next_command}" if self.next_command else "."
+        return "\n".join([*lines, "", _wrapped(self.next_step) + ending])
 
     def _repr_html_(self) -> str:
         return self._html(is_page=False)
@@ -128,7 +122,7 @@ class Verdict:
     def as_json(self) -> dict[str, Any]:
         """Return what ``verdict.json`` holds."""
         names = ["examples", "figures", "classes", "notes", "edit_set", "passed", "failures"]
-        names += ["next_step", "next_command"]
+        names += ["next_step", "next_command", "model_to_use"]
         comparisons = list(map(dataclasses.asdict, self.comparisons))
         return (
             header("Verdict", 1)
@@ -163,17 +157,19 @@ class Verdict:
         draw_sweep(self.sweep, rivals).savefig(content := io.BytesIO(), format="png")
         return content.getvalue()
 
-    def _tables(self) -> list[list[list[str]]]:
+    def _tables(self, is_brief: bool = False) -> list[list[list[str]]]:
         levels = [self.sweep.table()] if self.sweep else []
-        return [*levels, self._table(), self._class_table()]
+        return [*levels, self._table(is_brief), self._class_table()]
 
     def _opening(self) -> list[str]:
         warnings = dict.fromkeys(text for found in self.comparisons for text in found.warnings)
         return [
-            *([str(self.sweep)] if self.sweep else []),
-            *map(str, self.comparisons),
+            *(found.headline for found in self.comparisons),
+            *([f"The model to use: {self.model_to_use}"] if self.model_to_use else []),
             *(f"Warning: {text}" for text in warnings),
             *(f"Check failed: {failure}" for failure in self.failures),
+            *(found.details for found in self.comparisons),
+            *([str(self.sweep)] if self.sweep else []),
         ]
 
     def _notes(self) -> list[str]:
@@ -185,7 +181,7 @@ class Verdict:
         differ = f"{_CONDITIONS[first.rests_on].capitalize()}, the models differ {where}."
         return [meaning, *self.notes, differ]
 
-    def _table(self) -> list[list[str]]:
+    def _table(self, is_brief: bool) -> list[list[str]]:
         def mean(values: list[float | None], style: str) -> str:
             known = [value for value in values if value is not None]
             return format(statistics.fmean(known), style) if known else ""
@@ -195,23 +191,23 @@ class Verdict:
         titles = {stage: title for stage, title in STAGE_TITLES.items() if stage in stages}
         titles |= {name: f"Survives {ATTACKS[name].title}" for name in stages if name in ATTACKS}
         for stage, title in titles.items():
+            if is_brief and stage.endswith(MARGIN):
+                continue
             own = [mean([s["accuracy"][stage] for s in f], ".1f") for f in self.figures.values()]
             rows.append([title, *own, *(formatted(c.gains[stage], True) for c in self.comparisons)])
-        for name, (title, style) in _OTHER_FIGURES.items():
+        for name, (title, style) in () if is_brief else _OTHER_FIGURES.items():
             own = [mean([seed[name] for seed in f], style) for f in self.figures.values()]
             if any(own):
                 rows.append([title, *own, *[""] * len(gains)])
         return rows
 
     def _class_table(self) -> list[list[str]]:
-        rows = [["Class", "Examples", "", *self.classes, *self._gain_titles()]]
+        rows = [["Class, and its examples", *self.classes, *self._gain_titles()]]
         for label, first in next(iter(self.classes.values())).items():
-            opening = [shown(label), f"{first['examples']:,}"]
             for stage in (CLEAN, self.comparisons[0].rests_on):
                 own = [formatted(model[label][stage]) for model in self.classes.values()]
                 gains = [formatted(c.class_gains[label][stage], True) for c in self.comparisons]
-                rows.append([*opening, stage, *own, *gains])
-                opening = ["", ""]
+                rows.append([f"{shown(label)}, {first['examples']:,}: {stage}", *own, *gains])
         return rows
 
     def _gain_titles(self) -> list[str]:

@@ -5,6 +5,9 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from floodingx_ext._flooding import range_in_words
+from floodingx_ext.finetune._train import SEARCH, Settings
+from floodingx_ext.robustness._attacks.folder import CHOOSING
 from floodingx_ext.robustness._attacks.kinds import EXACT
 from floodingx_ext.robustness._attacks.targets import Targets
 from floodingx_ext.robustness._grid import PLAIN, DataPlan, Grid, PlannedModel
@@ -13,7 +16,6 @@ from floodingx_ext.robustness._judging.judge import differences
 from floodingx_ext.robustness._judging.metrics import formatted, paired_difference, percentage
 from floodingx_ext.robustness._options import AUTO, TrainingPlan
 
-_CHOOSING = "choosing"  # the folder, inside a model's, of the attacks on the rows that choose
 _AUTO_LEVELS = 4
 
 
@@ -31,24 +33,20 @@ class Sweep:
 
     @property
     def ranges(self) -> list[tuple[float, float]]:
-        return [(own["low"], own["high"]) for own in self.searches if own["level"] is not None]
+        return [(own["low"], own["high"]) for own in self.searches if own["low"] is not None]
 
     def __str__(self) -> str:
-        ranges = ", ".join(f"{low:.3g} to {high:.3g}" for low, high in self.ranges)
-        holding = sum(low <= self.best <= high for low, high in self.ranges)
-        if not ranges:
-            marked = f"Accordance marked no range. {self.searches[0]['explanation']}"
-        elif len(self.searches) == 1:
-            marked = f"It lies {'in' if holding else 'outside'} the range of accordance, {ranges}."
-        else:
-            marked = (
-                f"It lies in the range of accordance on {holding} of {len(self.searches)} seeds. "
-                f"The ranges are {ranges}."
-            )
-        return (
+        sentences = [
             f"The level {self.best} did best on {self.choosing_examples:,} examples that were set "
-            f"aside to choose it. {marked}"
-        )
+            "aside to choose it."
+        ]
+        for own in self.searches:
+            if own["low"] is None:
+                sentences.append(f"Seed {own['seed']} has no range. {own['explanation']}")
+            else:
+                sentences.append(f"The range of seed {own['seed']} is {range_in_words(own)}.")
+        voids = (f"Void: {own['warnings'][0]}" for own in self.levels if own["warnings"])
+        return " ".join([*sentences, *voids])
 
     def table(self) -> list[list[str]]:
         rows = [["Flood level", "Exact, to choose", "Clean accuracy", "Exact accuracy", "Its gain"]]
@@ -83,15 +81,16 @@ def run_sweep(
 ) -> tuple[Sweep, list[PlannedModel]]:
     """Also return ``models`` with no level but the best, which alone meets the searches."""
     plain = [each for each in models if each.trained.recipe == PLAIN]
+    probing = plan.settings(SEARCH).without_edits()
     if AUTO in plan.parsed.make(TrainingPlan).levels:
-        added = _models_over_the_range(plan, plain, grid)
+        added = _models_over_the_range(plan, plain, probing, grid)
         models = list({each.folder: each for each in (*models, *added)}.values())
     swept = sorted(filter(is_swept, models), key=lambda each: each.trained.recipe.order)
     others = [each for each in models if not is_swept(each)]
     exact = [settings for settings in plain[0].attacks if settings.attack in EXACT]
     judged = [dataclasses.replace(each, attacks=exact) for each in (*plain, *swept)]
     choosers = [
-        dataclasses.replace(each, targets=choosing, attacks=exact, subfolder=_CHOOSING)
+        dataclasses.replace(each, targets=choosing, attacks=exact, subfolder=CHOOSING)
         for each in swept
     ]
     grid.fill([*others, *judged[len(plain) :], *choosers], examples)
@@ -106,21 +105,21 @@ def run_sweep(
     sweep = Sweep(
         best=best["level"],
         levels=levels,
-        searches=[grid.search(each) for each in plain],
-        choosing_examples=min(examples, len(choosing.usable_rows)),
+        searches=[grid.search(each, probing) for each in plain],
+        choosing_examples=len(choosing.sample(exact, examples).rows),
     )
     chosen = [each for each in swept if each.trained.recipe.swept_level == sweep.best]
     return sweep, [*plain, *chosen, *(each for each in others if each.trained.recipe != PLAIN)]
 
 
 def _models_over_the_range(
-    plan: DataPlan, plain: Sequence[PlannedModel], grid: Grid
+    plan: DataPlan, plain: Sequence[PlannedModel], probing: Settings, grid: Grid
 ) -> list[PlannedModel]:
     """The first seed that has a range sets the levels, so that later seeds add none."""
     for first in plain:
         grid.fill([dataclasses.replace(first, attacks=())], 0)
         grid.check_nothing_is_left()
-        if (search := grid.search(first))["level"] is not None:
+        if (search := grid.search(first, probing))["low"] is not None:
             break
     else:
         raise ValueError(

@@ -27,12 +27,6 @@ class CalledScorer(abc.ABC):
     has_scores = True
     max_length: int | None = None
     fingerprint: str | None = None
-    fingerprint_without_probe: str | None = None
-    rounding = NEAR_TIE
-
-    @property
-    def traits(self) -> dict[str, Any]:
-        return {}
 
     def reach(self, texts: Texts) -> list[int]:
         return list(map(len, texts))

@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from torch import Tensor
 from floodingx_ext._runs import make_ready, token_limit, tokenized
 from floodingx_ext._utils import to_device
 from floodingx_ext.robustness._attacks.outcomes import Texts
-from floodingx_ext.robustness._victims.callables import NEAR_TIE
 
 _TOKENS_PER_BATCH = {"cpu": 1024}
 _TOKENS_PER_BATCH_ON_A_GPU = 16384
@@ -24,10 +24,9 @@ _TEXT_THAT_TOKENIZERS_SPLIT_APART = "A GOOD Film, café and naïve: don't  pay $
 
 class HuggingFaceScorer:
     has_scores = True
-    rounding = NEAR_TIE
 
     def __init__(self, name: str, model: Any, tokenizer: Any, device: torch.device, is_saved: bool):
-        config = model.config
+        config, self._name = model.config, name
         if config.num_labels < 2:
             raise ValueError(f"{name} has one output, but an attack needs a score for each class.")
         if getattr(config, "problem_type", None) in ("multi_label_classification", "regression"):
@@ -86,30 +85,26 @@ class HuggingFaceScorer:
 
     @functools.cached_property
     def traits(self) -> dict[str, Any]:
+        """What else decides the answers of a saved model: its tokenizer, and its settings."""
         tokenizer = self.tokenizer
         ids = tokenizer(_TEXT_THAT_TOKENIZERS_SPLIT_APART, verbose=False)["input_ids"]
-        parts = [sorted(tokenizer.get_vocab().items()), tokenizer.truncation_side, ids]
-        return {"tokenizer": hashlib.sha256(json.dumps(parts).encode()).hexdigest()}
+        files = [file.read_text() for file in sorted(Path(self._name).glob("*config.json"))]
+        parts = {
+            "tokenizer": [sorted(tokenizer.get_vocab().items()), tokenizer.truncation_side, ids],
+            "settings": files or vars(self.model.config).get("_commit_hash"),
+        }
+        return {k: hashlib.sha256(json.dumps(own).encode()).hexdigest() for k, own in parts.items()}
 
     @functools.cached_property
-    def _digest_of_weights(self) -> Any:
+    def fingerprint(self) -> str | None:
+        """A model in memory has none, since its code may differ where its weights do not."""
+        if not self._is_saved:
+            return None
         digest = hashlib.sha256()
         for name, tensor in self.model.named_parameters():
             if ".original_module." not in name:  # the random head that an adapter's own replaces
                 digest.update(tensor.detach().cpu().contiguous().numpy())
-        return digest
-
-    @property
-    def fingerprint(self) -> str:
-        return str(self._digest_of_weights.hexdigest())
-
-    @property
-    def fingerprint_without_probe(self) -> str:
-        """Folders that hold no probe have a score in the checksum of a model in memory."""
-        digest = self._digest_of_weights.copy()
-        if not self._is_saved:
-            digest.update(str([f"{x:.3g}" for x in self([("a",)])[0].tolist()]).encode())
-        return str(digest.hexdigest())
+        return digest.hexdigest()
 
 
 def copy_of(model: Any, tokenizer: Any) -> tuple[Any, Any]:

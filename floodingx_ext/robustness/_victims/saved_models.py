@@ -4,10 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from floodingx_ext._runs import load_tokenizer
+from floodingx_ext._runs import load_tokenizer, load_weights
 
 _HEAD = re.compile(r"\.(classifier|score|classifier\.out_proj)\.weight$")
 _LEFT_FROM_PRETRAINING = re.compile(
@@ -51,24 +50,16 @@ def _has_file(name: str, file: str) -> bool:
 def _load_whole(name: str) -> tuple[Any, Any, list[str]]:
     import transformers
 
-    model, loading = _load_weights(name)
-    unused = sorted(k for k in loading["unexpected_keys"] if not _LEFT_FROM_PRETRAINING.search(k))
+    model, unused, made_up = load_weights(name)
+    unused = [key for key in unused if not _LEFT_FROM_PRETRAINING.search(key)]
     own = [c for c in model.config.architectures or () if not hasattr(transformers, c)]
-    if (unused or own) and not loading["missing_keys"]:
+    if (unused or own) and not made_up:
         cause = f"no use for its weights {', '.join(unused[:5])}" if unused else "not its code"
         raise ValueError(
             f"it was saved by the class {(own or ['of its own'])[0]}, and {type(model).__name__} "
             f"has {cause}. Load it with its own class, and pass it to attack or compare in Python."
         )
-    return model, load_tokenizer(name), list(loading["missing_keys"])
-
-
-def _load_weights(name: str, **options: Any) -> Any:
-    import transformers
-
-    return transformers.AutoModelForSequenceClassification.from_pretrained(
-        name, dtype=torch.float32, output_loading_info=True, **options
-    )
+    return model, load_tokenizer(name), made_up
 
 
 def _load_adapter(name: str) -> tuple[Any, Any, list[str]]:
@@ -83,12 +74,9 @@ def _load_adapter(name: str) -> tuple[Any, Any, list[str]]:
     for key, weight in weights.items():  # an adapter's settings leave out the number of classes
         if _HEAD.search(key) and len(weight) != config.num_labels:
             config.num_labels = len(weight)
-    model, loading = _load_weights(base, config=config, ignore_mismatched_sizes=True)
+    model, _, made_up = load_weights(base, config=config, ignore_mismatched_sizes=True)
     tokenizer = load_tokenizer(name if has_own["tokenizer_config.json"] else base)
     _fit_embeddings(model, weights, base, tokenizer if has_own["tokenizer_config.json"] else None)
-    # transformers 4 names a weight of another size, and transformers 5 adds its shapes.
-    resized = [key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"]]
-    made_up = [*loading["missing_keys"], *resized]
     missing = [key for key in made_up if not any(own.endswith(f".{key}") for own in weights)]
     if f"{_name_of_embeddings(model)}.weight" in missing:
         raise ValueError(f"it lacks the embeddings that its config.json needs. {_SAVE_EMBEDDINGS}")

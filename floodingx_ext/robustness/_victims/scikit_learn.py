@@ -24,8 +24,6 @@ _PASS_A_FUNCTION = "Pass a function that builds its input from a list of texts, 
 
 
 class ScikitLearnScorer(CalledScorer):
-    rounding = 1e-4  # nothing here runs in half precision
-
     def __init__(self, name: str, model: Any, examples: Examples):
         if not hasattr(model, "classes_"):
             raise ValueError(
@@ -42,17 +40,6 @@ class ScikitLearnScorer(CalledScorer):
         self._labels = list(model.classes_)
         self.classes = list(map(str, self._labels))
         self.has_scores = self._scores(inputs) is not None
-
-    @property
-    def traits(self) -> dict[str, Any]:
-        """A threshold changes the answers, and leaves the scores as they are."""
-        thresholds = [
-            str(getattr(each, name))
-            for each in self._chain
-            for name in ("threshold", "best_threshold_")
-            if hasattr(each, name)
-        ]
-        return {"threshold": thresholds}
 
     def _logits(self, rows: Sequence[Texts]) -> Tensor:
         inputs = self._contain(rows)

@@ -127,11 +127,6 @@ class Victim:
         self._column: int | None = 0
         self._known: dict[bytes, Tensor] = {}
 
-    @property
-    def traits(self) -> dict[str, Any]:
-        """What tells it from another model at no cost, beside its weights and its length limit."""
-        return {"classes": self.classes, **self.scorer.traits}
-
     def set_row(self, row: Texts, column: int | None) -> None:
         """From now on, each text takes the place of ``row[column]``, or each pair that of all."""
         self._row, self._column = row, column

@@ -6,8 +6,6 @@ from floodingx_ext.finetune._train.methods.flooding import (
     FirstRun,
     FixedFlooding,
     FloodingX,
-    LossSearch,
-    PlainWithSearch,
     Search,
     SecondRun,
 )

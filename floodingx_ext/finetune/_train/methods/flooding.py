@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import time
 from typing import Any
 
 import torch
@@ -18,10 +17,9 @@ from floodingx_ext._flooding import (
 from floodingx_ext._runs import Batch
 from floodingx_ext.finetune._train.editing import edited
 from floodingx_ext.finetune._train.job import Job
-from floodingx_ext.finetune._train.level import level_by_accordance, summary_of
+from floodingx_ext.finetune._train.level import summary_of
 from floodingx_ext.finetune._train.methods.plain import Event, Method
 from floodingx_ext.finetune._train.schedule import Schedule
-from floodingx_ext.finetune._train.settings import PROBE_SETTINGS
 
 _STEPS_PER_PROBED_BATCH = 14  # a probed batch costs a little over a step, so under 10% in all
 _LEAST_READINGS, _LEAST_READINGS_OF_A_SEARCH = 10, 16  # see docs/flood-level.md
@@ -115,10 +113,7 @@ class Search(Method):
         return [_event(reading) | scores]
 
     def outcome(self) -> dict[str, Any]:
-        readings, settings = self.search.result().history, self.settings
-        classes = len(self.job.splits.classes)
-        search = level_by_accordance(readings, settings.rule, settings.patience, classes)
-        return {"search": search, "readings": list(map(dataclasses.asdict, readings))}
+        return {"search": summary_of(self.search.result())}
 
     def state_dict(self) -> dict[str, Any]:
         pending = {"since_probe": self.prober.since_probe}
@@ -136,46 +131,6 @@ class FirstRun(Search):
 
     def is_done(self) -> bool:
         return self.search.result().has_turned
-
-
-class LossSearch(Search):
-    """Runs to its end, for the curve of loss on training rows that it has held out."""
-
-    keeps_model = False
-
-
-class PlainWithSearch(Search):
-    """Plain training that also takes the readings of :class:`FirstRun`, which leave no trace."""
-
-    def __init__(self, job: Job):
-        super().__init__(job)
-        self._probing = {name: getattr(job.settings, name) for name in PROBE_SETTINGS}
-        self._is_whole = True  # unless a part of the run was trained without these readings
-        self._seconds = 0.0  # that the readings took
-
-    @property
-    def validates_itself(self) -> bool:  # type: ignore[override]
-        return self._is_whole and not self.search.result().has_turned
-
-    def finish_step(self, step: int, loss: float) -> list[Event]:
-        started = time.monotonic()
-        events = super().finish_step(step, loss) if self.validates_itself else []
-        self._seconds += time.monotonic() - started
-        return events
-
-    def outcome(self) -> dict[str, Any]:
-        found = super().outcome() | self._probing | {"train_seconds": round(self._seconds, 3)}
-        return {"shared_search": found} if self._is_whole else {}
-
-    def state_dict(self) -> dict[str, Any]:
-        own = {"probing": self._probing, "seconds": self._seconds}
-        return super().state_dict() | own if self._is_whole else {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._is_whole = state.get("probing") == self._probing
-        if self._is_whole:
-            super().load_state_dict(state)
-            self._seconds = state["seconds"]
 
 
 class SecondRun(FixedFlooding):
