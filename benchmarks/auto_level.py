@@ -17,7 +17,7 @@ from benchmarks.timing import markdown_table
 from floodingx_ext import Flooding
 
 RESULTS = Path(__file__).parent / "results" / "auto-level.json"
-SEEDS, EPOCHS, BATCH_SIZE, WIDTH = (1, 2, 3), 20, 32, 64
+SEEDS, STEPS, BATCH_SIZE, WIDTH = (1, 2, 3), 640, 32, 64
 WAYS = ("plain", "auto", "rise")  # the rule "rise" shows what a level can cost
 
 Rows = tuple[Any, Any]
@@ -84,7 +84,7 @@ def train(x: Tensor, y: Tensor, rows: int, seed: int, way: str) -> dict[str, Any
             probe_every=len(probed) // 4,  # the default, without its warning on short epochs
             threshold="rise" if way == "rise" else None,
         )
-    for batch in (batch for _ in range(EPOCHS) for batch in epoch()):
+    for batch in (batch for _ in range(STEPS // len(probed)) for batch in epoch()):
         optimizer.zero_grad()
         flooding(loss_fn(batch)).backward()
         optimizer.step()

@@ -6,7 +6,6 @@ from typing import Any
 
 from floodingx_ext._options import ON_OR_OFF, SWITCH, Option, Signature, flag, options_of
 
-_MOST_CHOICES_IN_USAGE = 3  # argparse prints them up to four times
 _FIRST = {"file", "model", "output", "epochs", "learning_rate", "batch_size", "edits", "examples"}
 _FIRST |= {"method", "methods", "level", "levels", "seeds", "attack", "attacks"}
 
@@ -37,15 +36,12 @@ def _behaviour(option: Option) -> dict[str, Any]:
     if option.kind in (SWITCH, ON_OR_OFF):
         action = "store_true" if option.kind == SWITCH else BooleanOptionalAction
         return {"action": action, "default": None}
-    choices, placeholder = option.kind.choices, option.kind.placeholder
-    if 0 < len(choices) <= _MOST_CHOICES_IN_USAGE:
-        placeholder = f"{{{','.join(map(str, choices))}}}"
     several = {"nargs": "+", "action": "extend"} if isinstance(option.default, tuple) else {}
-    return {"type": parse, "metavar": placeholder, **several}
+    return {"type": parse, "metavar": option.kind.placeholder, **several}
 
 
 def _notes(option: Option, own_default: Any, has_methods: bool) -> Iterator[str]:
-    if len(option.kind.choices) > _MOST_CHOICES_IN_USAGE:
+    if option.kind.choices:
         yield f"The choices are {', '.join(map(str, option.kind.choices))}."
     if has_methods and option.methods:
         yield f"It belongs to {', '.join(option.methods)}."

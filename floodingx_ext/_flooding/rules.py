@@ -16,7 +16,9 @@ _SET_BY: dict[Any, str] = {
 _CLEAR_OF_THE_FLOOR = 0.15  # of the way from the floor to zero
 # Shares of the loss of guessing. Flooding above the first would keep a model from learning.
 _LEARNED, _FITTED = 0.5, 0.1
-_HIGHEST_LEVEL = 0.15  # for any number of classes; see benchmarks/auto_level.py
+# Flooding costs accuracy above the first, and with many classes above the second times the depth of
+# the floor, which is then near zero. See benchmarks/auto_level.py.
+_HIGHEST_LEVEL, _LEVEL_PER_DEPTH = 0.1, 0.2
 
 
 class NotFound(Exception):
@@ -62,7 +64,9 @@ def find_turn(history: Sequence[Reading], patience: int, threshold: float | None
 
 
 def check_is_harmless(level: float, history: Sequence[Reading]) -> None:
-    if level > (most := min(_LEARNED * _guessing_loss(history), _HIGHEST_LEVEL)):
+    depth = -min(reading.accordance for reading in history)
+    most = min(_LEARNED * _guessing_loss(history), _HIGHEST_LEVEL, _LEVEL_PER_DEPTH * depth)
+    if level > most:
         raise NotFound(
             f"Accordance turned at a training loss of {level:.3g}, but a level above {most:.3g} "
             "can cost accuracy."

@@ -6,7 +6,6 @@ import json
 import math
 import os
 import pickle
-import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -89,13 +88,9 @@ class OutputFolder:
         try:
             yield
         except Exception as error:  # torch and safetensors each report a full disk in their own way
-            causes = f"{error} {error.__context__}"
-            if not re.search("No space|not enough space|too large|quota|unexpected pos", causes):
-                raise OSError(f"{self.path} could not be written to: {error}") from error
             raise OSError(
-                f"{self.path} could not be written to: there is not enough disk space, or a quota "
-                "or a limit on file sizes was reached. Once there is room, the same command goes "
-                "on from what is stored."
+                f"{self.path} could not be written to: {error}. If there is not enough disk space "
+                "or quota, make room. The same command then goes on from what is stored."
             ) from error
 
     def write_text(self, name: str, text: str) -> None:

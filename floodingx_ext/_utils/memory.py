@@ -1,17 +1,16 @@
 """How much memory a device can still give."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-_PROC = Path("/proc")
-# By the type of the file system: a group's limit, its use, and the prefix in memory.stat of the
-# figures that include the groups below it.
+_ROOT = Path("/")
+# By the controller's folder, which version 2 of cgroups lacks: a group's limit, its use, and the
+# prefix in memory.stat of the figures that include the groups below it.
 _CGROUP_NAMES = {
-    "cgroup2": ("memory.max", "memory.current", ""),
-    "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 
 
@@ -23,24 +22,16 @@ def available_bytes(device: torch.device) -> int | None:
     if device.type != "cpu":
         return None
     # Linux promises more than it has, and kills the process that takes it at its word.
-    free = [int(kb) * 1024 for kb in re.findall(r"MemAvailable:\s*(\d+)", _read(_PROC / "meminfo"))]
-    rooms = (_room_in(folder, kind) for folder, kind in _memory_cgroups())
+    found = re.findall(r"MemAvailable:\s*(\d+)", _read(_ROOT / "proc/meminfo"))
+    groups = re.findall(r"(?m)^\d+:(memory|):/(.*)$", _read(_ROOT / "proc/self/cgroup"))
+    # A container often sees its own group as the top of the tree, so all above count too.
+    rooms = (
+        _room_in(_ROOT / "sys/fs/cgroup" / kind / level, kind)
+        for kind, group in groups
+        for level in (group, *Path(group).parents)
+    )
+    free = [int(kb) * 1024 for kb in found]
     return min([*free, *(room for room in rooms if room is not None)], default=None)
-
-
-def _memory_cgroups() -> Iterator[tuple[Path, str]]:
-    """Yield the folder and type of this process's group, and of each visible one above it."""
-    groups = {}
-    for controllers, group in re.findall(r"(?m)^\d+:(.*?):(.*)$", _read(_PROC / "self/cgroup")):
-        if not controllers or "memory" in controllers.split(","):
-            groups["cgroup" if controllers else "cgroup2"] = Path(group)
-    mounts = r"(?m)^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$"
-    for top, mount, kind, options in re.findall(mounts, _read(_PROC / "self/mountinfo")):
-        if kind not in groups or (kind == "cgroup" and "memory" not in options.split(",")):
-            continue
-        # A container often sees only its own part of the tree, from `top` down.
-        own = groups[kind].relative_to(top) if groups[kind].is_relative_to(top) else Path()
-        yield from ((mount / level, kind) for level in (own, *own.parents))
 
 
 def _room_in(folder: Path, kind: str) -> int | None:

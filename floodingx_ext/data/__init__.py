@@ -5,7 +5,7 @@ from floodingx_ext.data._memory import IN_MEMORY
 from floodingx_ext.data._named import DATASETS
 from floodingx_ext.data._names import key as column_key
 from floodingx_ext.data._reading import read_examples
-from floodingx_ext.data._repeats import KEY_BYTES, new_rows, one_row_per_text, text_key
+from floodingx_ext.data._repeats import KEY_BYTES, one_row_per_text, text_key
 from floodingx_ext.data._splits import (
     DATA_SECTIONS,
     DataKeywords,

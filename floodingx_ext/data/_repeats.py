@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -51,17 +52,22 @@ def containers_of(examples: Examples) -> list[list[int]]:
     texts = [f" {' '.join(_folded(' '.join(row)).split())} " for row in examples.texts]
     rows_with = defaultdict(list)
     for row in sorted(range(len(texts)), key=lambda row: -len(texts[row])):
-        for word in set(texts[row].split()):
-            rows_with[word].append(row)
+        for piece in _pieces(texts[row]):
+            rows_with[piece].append(row)
     containers = []
     for text in texts:
-        candidates = min((rows_with[word] for word in text.split()), key=len, default=[])
+        candidates = min((rows_with[piece] for piece in _pieces(text)), key=len, default=[])
         longer = (row for row in candidates[:_MOST_CANDIDATES] if len(texts[row]) > len(text))
         containers.append([row for row in longer if text in texts[row]])
     if 2 * sum(map(bool, containers)) > len(texts):
         return containers
     pairs = zip(texts, containers, strict=True)
     return [own if len(text.split()) >= _LEAST_WORDS else [] for text, own in pairs]
+
+
+def _pieces(text: str) -> dict[Hashable, None]:
+    """Return its words and its pairs of words, in a fixed order."""
+    return dict.fromkeys([*text.split(), *itertools.pairwise(text.split())])
 
 
 def new_rows(examples: Examples, trained: Set[Hashable]) -> Examples:

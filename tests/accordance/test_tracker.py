@@ -184,40 +184,39 @@ def v1(limit, used, stat=""):
     return {"memory.limit_in_bytes": limit, "memory.usage_in_bytes": used, "memory.stat": stat}
 
 
-V2, V1 = "cgroup2 cgroup2 rw", "cgroup cgroup rw,memory"
+V2, V1 = "", "memory"
 CACHED = "file 700\nshmem 200\nactive_file 100\ninactive_file 400\nslab_reclaimable 50"
 CACHED_V1 = "inactive_file 1\ntotal_active_file 100\ntotal_inactive_file 400"
-# The process's group, the top of the mounted tree, its type, its folders, and the free bytes.
+# The process's group, the controller's folder, the groups in it, and the free bytes.
 CONTAINERS = {
-    "mostly used": ("0::/", "/", V2, {"": v2(1000, 900)}, 100),
-    "over its limit": ("0::/", "/", V2, {"": v2(1000, 1001)}, 0),
-    "no limit": ("0::/", "/", V2, {"": v2("max", 900)}, 2048),
-    "a limit above the machine's": ("0::/", "/", V2, {"": v2(9000, 900)}, 2048),
-    "cached files": ("0::/", "/", V2, {"": v2(1000, 900, CACHED)}, 650),
-    "nested": ("0::/a/b", "/", V2, {"a": v2(1000, 500), "a/b": v2(400, 300)}, 100),
-    "a full parent": ("0::/a/b", "/", V2, {"a": v2(1000, 950), "a/b": v2("max", 300)}, 50),
-    "only a limit": ("0::/", "/", V2, {"": {"memory.max": 1000}}, 1000),
-    "v1": ("5:cpu:/c\n4:memory:/a\n0::/", "/", V1, {"a": v1(1000, 900, CACHED_V1)}, 600),
-    "v1 with no limit": ("4:memory:/", "/", V1, {"": v1(2**63 - 4096, 900)}, 2048),
-    "v1 in Docker": ("4:memory:/docker/1/a", "/docker/1", V1, {"a": v1(1000, 900)}, 100),
-    "no groups": ("", "/", "tmpfs tmpfs rw", {}, 2048),
+    "mostly used": ("0::/", V2, {"": v2(1000, 900)}, 100),
+    "over its limit": ("0::/", V2, {"": v2(1000, 1001)}, 0),
+    "no limit": ("0::/", V2, {"": v2("max", 900)}, 2048),
+    "a limit above the machine's": ("0::/", V2, {"": v2(9000, 900)}, 2048),
+    "cached files": ("0::/", V2, {"": v2(1000, 900, CACHED)}, 650),
+    "nested": ("0::/a/b", V2, {"a": v2(1000, 500), "a/b": v2(400, 300)}, 100),
+    "a full parent": ("0::/a/b", V2, {"a": v2(1000, 950), "a/b": v2("max", 300)}, 50),
+    "only a limit": ("0::/", V2, {"": {"memory.max": 1000}}, 1000),
+    "v1": ("5:cpu:/c\n4:memory:/a\n0::/", V1, {"a": v1(1000, 900, CACHED_V1)}, 600),
+    "v1 with no limit": ("4:memory:/", V1, {"": v1(2**63 - 4096, 900)}, 2048),
+    "v1 in Docker": ("4:memory:/docker/1", V1, {"": v1(1000, 900)}, 100),
+    "no groups": ("", V2, {}, 2048),
 }
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_a_container_has_room_for_its_limit_less_its_use(monkeypatch, tmp_path, container):
-    group, top, kind, folders, free = CONTAINERS[container]
+    group, kind, folders, free = CONTAINERS[container]
     files = {
         "proc/meminfo": "MemFree: 1 kB\nMemAvailable: 2 kB",
         "proc/self/cgroup": group,
-        "proc/self/mountinfo": f"36 32 0:33 {top} {tmp_path}/groups rw shared:9 - {kind}",
     }
     for folder, contents in folders.items():
-        files |= {f"groups/{folder}/{name}": text for name, text in contents.items()}
+        files |= {f"sys/fs/cgroup/{kind}/{folder}/{name}": text for name, text in contents.items()}
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(memory, "_PROC", tmp_path / "proc")
+    monkeypatch.setattr(memory, "_ROOT", tmp_path)
     with pytest.raises(MemoryError, match=f"cpu has room for {free:,} bytes"):
         AccordanceTracker().update(torch.randn(2, 300), [0, 1])
 

@@ -150,15 +150,22 @@ def test_the_turn_of_bert_base_is_found_where_it_reaches_zero():
         ([2.3, 0.6, 0.4, 0.3, 0.2], math.log(10)),
         ([4.3, 1.2, 0.9, 0.2, 0.1], math.log(77)),
         ([0.6, 0.3, 0.21, 0.2, 0.2], math.log(2)),  # the floor of label smoothing
-        ([0.2, 0.13, 0.11, 0.05, 0.04], 0.2),  # one class is rare
+        ([0.12, 0.09, 0.07, 0.05, 0.04], 0.12),  # one class is rare
     ],
 )
 def test_a_turn_at_a_high_loss_gives_no_level(losses, guessing):
-    values = [-0.1, -0.05, 0.1, 0.2, 0.2]
+    values = [-0.9, -0.05, 0.1, 0.2, 0.2]
     result = turn(zip(losses, values, [None] * 5, strict=True), guessing)
     assert (result.source, result.level, result.is_settled) == (None, None, False)
     assert str(result).startswith("No flood level")
     assert "can cost accuracy" in result.explanation
+
+
+def test_a_shallow_floor_allows_only_a_low_level():
+    losses = [0.6, 0.06, 0.04, 0.03, 0.02]
+    for floor, level in ((-0.9, pytest.approx((0.06 * 0.04) ** 0.5)), (-0.1, None)):
+        values = [floor, -0.01, 0.02, 0.03, 0.03]
+        assert turn(zip(losses, values, [None] * 5, strict=True), 2.3).level == level
 
 
 def test_a_run_without_a_turn_has_a_range_that_names_its_ends_but_no_level():
@@ -222,7 +229,7 @@ def test_no_range_or_level_comes_near_the_loss_of_guessing(readings, guessing):
     if (result := search.result()).low is not None:
         assert result.low <= result.high <= guessing / 2
     if result.level is not None:
-        assert result.level <= min(guessing / 2, 0.15)
+        assert result.level <= min(guessing / 2, 0.1)
         assert any(value > 0 for _, value in readings)
 
 

@@ -179,10 +179,8 @@ def _next_command(
     source: DataSource, output: Path, parsed: Parsed, settings: Settings, search: LevelResult
 ) -> str:
     """Return a command for the shell or, where the data is in memory, a call."""
-    command, parsed = (
-        "train",
-        parsed.without({"method", "overwrite", "checkpoint_every", "class_pairs"}),
-    )
+    command = "train"
+    parsed = parsed.without({"method", "overwrite", "checkpoint_every", "class_pairs"})
     if search.level is not None:
         options = {**parsed.without(PROBE_SETTINGS).given, "method": "flooding"}
         options["level"] = float(suffix := f"{search.level:.3g}")

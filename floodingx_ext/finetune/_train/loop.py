@@ -51,7 +51,7 @@ class Loop:
                 self._step()
                 if learner.steps_done == job.schedule.steps or learner.method.is_done():
                     break
-                if self._is_epoch_end() and not learner.method.validates_itself:
+                if self._is_epoch_end():
                     self._record({"event": "validation", **job.validate()})
                 must_stop = job.processes.total(stop.is_set())[0] > 0
                 if job.processes.is_rank_zero and (must_stop or self._is_checkpoint_due()):

@@ -96,14 +96,11 @@ class AttackResult(Mapping[str, dict[str, Any]]):
 
     def as_json(self) -> dict[str, Any]:
         """Return what ``--json`` prints."""
-        content: dict[str, Any] = {
+        return header("Attacks", 1) | {
             "output": str(self.output),
-            "accuracy": self.accuracy,
             "attacks": self.figures,
+            **{n: getattr(self, n) for n in ("accuracy", "classes", "notes", "passed", "failures")},
         }
-        content |= {"classes": self.classes, "notes": list(self.notes)}
-        content |= {"passed": self.passed, "failures": list(self.failures)}
-        return header("Attacks", 1) | content
 
 
 def attack(

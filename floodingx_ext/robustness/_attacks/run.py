@@ -59,10 +59,8 @@ def attacks_for(
 
 def why_no_figure(settings: AttackSettings, resources: Resources, targets: Targets) -> str | None:
     """Where an attack finds nothing to edit, any model would seem to withstand it."""
-    attacker, rows = (
-        _attacker(settings, resources, targets),
-        targets.order(0, True)[: _ROWS_TO_CHECK[0]],
-    )
+    attacker = _attacker(settings, resources, targets)
+    rows = targets.order(0, True)[: _ROWS_TO_CHECK[0]]
     enough = max(int(_LEAST_SHARE_WITH_EDITS * len(rows)), 1)
     editable = (row for row in rows if attacker.can_edit(targets.examples.texts[row]))
     if (found := len(list(itertools.islice(editable, enough)))) == enough:
@@ -77,20 +75,12 @@ def with_figures(
     attacks: Sequence[AttackSettings], resources: Resources, targets: Targets
 ) -> tuple[list[AttackSettings], list[str]]:
     """Return the attacks that apply to these texts, and why the others do not."""
-    causes = {
-        a.attack: why_no_figure(a, resources, targets)
-        for a in attacks
-        if not ATTACKS[a.attack].twin_of
-    }
-    causes |= {
-        a.attack: causes[twin] if twin in causes else why_no_figure(a, resources, targets)
-        for a in attacks
-        if (twin := ATTACKS[a.attack].twin_of)
-    }
-    notes = list(dict.fromkeys(filter(None, causes.values())))
-    if all(causes.values()):
+    usual = [dataclasses.replace(a, attack=ATTACKS[a.attack].twin_of or a.attack) for a in attacks]
+    causes = [why_no_figure(attack, resources, targets) for attack in usual]
+    notes = list(dict.fromkeys(filter(None, causes)))
+    if all(causes):
         raise ValueError(" ".join(notes))
-    return [attack for attack in attacks if not causes[attack.attack]], notes
+    return [attack for attack, cause in zip(attacks, causes, strict=True) if not cause], notes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,10 +96,8 @@ class AttackRun:
         indices = output_indices(examples, victim, self.targets.label_map, self.targets.usual_order)
         sample = self.targets.sample([self.settings], count)
         rows = sample.rows + sample.extra
-        attacker, folder = (
-            _attacker(self.settings, self.resources, self.targets),
-            AttackFolder(output),
-        )
+        attacker = _attacker(self.settings, self.resources, self.targets)
+        folder = AttackFolder(output)
         with folder.locked():
             description = self._describe(indices)
             warnings, notes = self._check_answers(indices)  # a model that fails replaces nothing

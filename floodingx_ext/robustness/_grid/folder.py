@@ -35,17 +35,14 @@ def failure_file(part: Path) -> Path:
     return part.with_name(f"{part.name}.failed.txt")
 
 
-def is_claimed(table: Path) -> bool:
-    return (table / _MARKER).is_file()
-
-
 def claim(table: Path) -> None:
     """Mark a new folder as a table's, and refuse one that holds something else."""
-    if table.is_file() or (any(table.glob("[!.]*")) and not is_claimed(table)):
+    marker = table / _MARKER
+    if table.is_file() or (any(table.glob("[!.]*")) and not marker.is_file()):
         raise ValueError(f"--output {table} is neither empty nor a table's folder. Choose another.")
     table.mkdir(parents=True, exist_ok=True)
     with writing_to(table):
-        if is_claimed(table):
+        if marker.is_file():
             OutputFolder(table).read_json(_MARKER, "Table", [])
         else:
             OutputFolder(table).write_json(_MARKER, header("Table", 1))

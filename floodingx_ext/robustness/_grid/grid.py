@@ -4,9 +4,12 @@ import dataclasses
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from floodingx_ext._runs import (
     RESULT,
@@ -30,7 +33,7 @@ from floodingx_ext.robustness._attacks.resources import Resources
 from floodingx_ext.robustness._attacks.run import AttackRun, why_no_figure
 from floodingx_ext.robustness._attacks.targets import Targets
 from floodingx_ext.robustness._grid.folder import MODEL, failure_file, has_separate_search
-from floodingx_ext.robustness._grid.tasks import PlannedModel, time_left
+from floodingx_ext.robustness._grid.tasks import PlannedModel
 from floodingx_ext.robustness._victims.victim import Victim
 
 
@@ -61,15 +64,16 @@ class Grid:
         self.failures: list[str] = []
         self._left_to_others: list[Path] = []
         self._done: set[Path] = set()  # by this call
+        self._seconds: dict[str, float] = {}  # of the latest training, and of each attack
 
     def fill(self, models: Sequence[PlannedModel], examples: int) -> None:
-        plan = {each.place_of(name): (each, name) for each in models for name in each.task_names}
+        plan = {each.place_of(name): name for each in models for name in each.task_names}
         for planned in sorted(models, key=lambda each: each.seed):  # a whole seed shows the most
             victim = functools.cache(functools.partial(planned.victim, self._processes.device))
             for name in planned.task_names:
                 if (path := planned.place_of(name)) in self._done:
                     continue
-                self._announce(plan, path, examples)
+                self._announce(plan, path)
                 if name != MODEL:
                     attack = next(each for each in planned.attacks if each.attack == name)
                     work = functools.partial(
@@ -104,14 +108,13 @@ class Grid:
                 raise
         return work(overwrite=True)
 
-    def _announce(
-        self, plan: Mapping[Path, tuple[PlannedModel, str]], path: Path, examples: int
-    ) -> None:
-        tasks = {place: each.task(name, examples) for place, (each, name) in plan.items()}
-        due = [task for place, task in tasks.items() if place not in self._done]
-        left = time_left(list(tasks.values()), due)
-        number = len(tasks) - len(due) + 1
-        print(f"\nTask {number} of {len(tasks)}: {path}{left}", file=sys.stderr)
+    def _announce(self, plan: Mapping[Path, str], path: Path) -> None:
+        due = [name for place, name in plan.items() if not (place / RESULT).exists()]
+        seconds = sum(self._seconds.get(name, 0) for name in due)
+        bound = "about" if self._seconds.keys() >= {*due} else "more than"
+        left = f" ({bound} {tqdm.format_interval(seconds)} left in all)" if seconds >= 1 else ""
+        number = len(plan.keys() & self._done) + 1
+        print(f"\nTask {number} of {len(plan)}: {path}{left}", file=sys.stderr)
 
     def _train(self, planned: PlannedModel, path: Path, overwrite: bool) -> None:
         if has_separate_search(path.parent) and not overwrite:
@@ -141,6 +144,7 @@ class Grid:
         AttackRun(victim(), targets, attack, self.resources).run(examples, path, overwrite)
 
     def _attempt(self, path: Path, work: Callable[..., object]) -> bool:
+        is_new, started = not (path / RESULT).exists(), time.monotonic()
         try:
             self._replacing_another(functools.partial(work, path))
         except FolderInUseError:
@@ -154,6 +158,8 @@ class Grid:
             return False
         failure_file(path).unlink(missing_ok=True)
         self._done.add(path)
+        if is_new:
+            self._seconds[path.name] = time.monotonic() - started
         self._after_each_task()
         return True
 

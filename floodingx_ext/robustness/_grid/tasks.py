@@ -1,32 +1,21 @@
-"""The work that is planned for a model, and the time that is left of it."""
+"""The work that is planned for a model."""
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from tqdm import tqdm
 
 from floodingx_ext.data import Splits
 from floodingx_ext.finetune._train import Settings, StoredRun
-from floodingx_ext.robustness._attacks.folder import AttackFolder, read_model
-from floodingx_ext.robustness._attacks.kinds import ATTACKS, AttackSettings
+from floodingx_ext.robustness._attacks.folder import read_model
+from floodingx_ext.robustness._attacks.kinds import AttackSettings
 from floodingx_ext.robustness._attacks.targets import Targets
 from floodingx_ext.robustness._grid.folder import MODEL
 from floodingx_ext.robustness._grid.recipes import Recipe
 from floodingx_ext.robustness._judging.attacked import AttackedModel
 from floodingx_ext.robustness._victims.victim import Victim, is_saved
-
-
-class Task(NamedTuple):
-    """The work is counted in passes over a row for training, and in examples for an attack."""
-
-    kind: str
-    work: float
-    done: float = 0  # as its folder shows
-    seconds: float = 0  # that this took
 
 
 class Training(NamedTuple):
@@ -90,31 +79,3 @@ class PlannedModel:
     def task_names(self) -> list[str]:
         names = [attack.attack for attack in self.attacks]
         return [MODEL, *names] if self.training else names
-
-    def task(self, name: str, examples: int) -> Task:
-        task = Task(name, min(examples, len(self.targets.usable_rows)))
-        with contextlib.suppress(OSError, ValueError):  # it has not finished
-            if name != MODEL:
-                result = AttackFolder(self.place_of(name)).result()
-                return task._replace(done=result["examples"], seconds=result["seconds"])
-            _, settings, splits = self.trained
-            passes = settings.applicable().get("adv_steps", 1)
-            task = task._replace(work=len(splits.train) * settings.epochs * passes)
-            result = StoredRun(self.source).result()
-            searched = result.get("search_seconds", 0)
-            return task._replace(done=task.work, seconds=result["train_seconds"] - searched)
-        return task
-
-
-def time_left(tasks: Sequence[Task], due: Sequence[Task]) -> str:
-    """Estimate the tasks that are ``due`` by the stored times of all, so also after a resume."""
-    rates = {task.kind: task.seconds / task.done for task in tasks if task.done}
-    seconds, is_whole = 0.0, True
-    for task in due:
-        work = max(task.work - task.done, 0)
-        twin = task.kind in ATTACKS and ATTACKS[task.kind].twin_of
-        rate = rates.get(task.kind, rates.get(twin or ""))
-        seconds += work * (rate or 0)
-        is_whole &= rate is not None or not work
-    estimate = f"{'about' if is_whole else 'more than'} {tqdm.format_interval(seconds)}"
-    return f" ({estimate} left in all)" if seconds >= 1 else ""

@@ -84,23 +84,19 @@ def _notes(runs: Sequence[Run], attacks: Sequence[str]) -> Iterator[str]:
         if run.model.result and run.model.result.get("flood_level") is not None:
             yield f"{run.model.title}: {_level_note(run.model.result)}"
         yield from run.model.flaws
-        yield from _version_notes(run)
         for attack, stored in run.model.attacks.items():
+            title = f"{run.model.title}: {ATTACKS[attack].title}"
+            if (version := stored.description["settings"]["edit_set"]) != _edits.VERSION:
+                yield (
+                    f"{title} used version {version} of the edits, so its figures cannot be "
+                    f"compared with those of version {_edits.VERSION}."
+                )
             if spent := sum(record["outcome"] == "exhausted" for record in stored.records):
                 budget = stored.description["settings"]["query_budget"]
                 yield (
-                    f"{run.model.title}: {ATTACKS[attack].title} used up its {budget} queries on "
-                    f"{spent} example(s), which count as surviving."
+                    f"{title} used up its {budget} queries on {spent} example(s), which count as "
+                    "surviving."
                 )
-
-
-def _version_notes(run: Run) -> Iterator[str]:
-    for attack, stored in run.model.attacks.items():
-        if (version := stored.description["settings"]["edit_set"]) != _edits.VERSION:
-            yield (
-                f"{run.model.title}: {ATTACKS[attack].title} used version {version} of the edits, "
-                f"so its figures cannot be compared with those of version {_edits.VERSION}."
-            )
 
 
 def _failure_notes(runs: Sequence[Run]) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from floodingx_ext._flooding import draw_accordance, draw_losses, range_in_words
+from floodingx_ext._utils import new_figure
 from floodingx_ext.robustness._judging.attacked import CLEAN, EVERY_EDIT, STAGE_TITLES
 from floodingx_ext.robustness._verdict.sweep import Sweep
 
@@ -17,9 +18,7 @@ _RANGE_OPACITY = 0.25  # where all seeds' ranges overlap
 
 def draw_sweep(sweep: Sweep, rivals: Mapping[str, Mapping[str, float]]) -> "Figure":
     """``rivals`` holds the accuracy by stage of each model that has no level, plain one first."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 6), dpi=110, layout="constrained")
+    figure = new_figure(11, 6)
     (exact, losses), (clean, accordance) = figure.subplots(2, 2, sharex="col")
     for axes, stage in ((exact, EVERY_EDIT), (clean, CLEAN)):
         _draw_levels(axes, sweep, stage)

@@ -1,7 +1,7 @@
 """A fitted scikit-learn classifier. Its answer is that of ``predict``."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
@@ -30,7 +30,9 @@ class ScikitLearnScorer(CalledScorer):
                 f"{name} has no classes_: it is not a classifier, or is not fitted yet. For a "
                 "model from another library, pass its method predict or predict_proba."
             )
-        self._model, self._chain = model, list(_down_to_the_classifier(model))
+        self._model = copy.deepcopy(model) if _scoring_pairs(model) else model
+        for each in _scoring_pairs(self._model):
+            each.decision_function_shape = "ovr"  # a score for each class, with the same answers
         self._contain = _accepted_container(name, model, examples)
         inputs = self._contain(sample_of(examples.texts))
         if numpy.size(model.predict(inputs)) != len(inputs):
@@ -61,31 +63,16 @@ class ScikitLearnScorer(CalledScorer):
         margins = numpy.array(self._model.decision_function(inputs), dtype=float)
         if margins.ndim == 1:
             return numpy.stack([-margins, margins], 1) / 2
-        if any(getattr(each, "decision_function_shape", "") == "ovo" for each in self._chain):
-            return _one_against_the_rest(margins, len(self.classes))
         return margins if margins.shape[1] == len(self.classes) else None
 
 
-def _down_to_the_classifier(model: Any) -> Iterator[Any]:
-    """Yield a search, a pipeline or another wrapper, and then each model that answers for it."""
-    yield model
-    if hasattr(model, "steps"):
-        yield from _down_to_the_classifier(model.steps[-1][1])
-    for name in ("best_estimator_", "final_estimator_", "estimator_"):
-        if hasattr(model, name):
-            yield from _down_to_the_classifier(getattr(model, name))
-
-
-def _one_against_the_rest(margins: Any, classes: int) -> Any:
-    """Turn a margin for each pair of classes into the scores that ``"ovr"`` would give."""
-    votes, sums = numpy.zeros((2, len(margins), classes))
-    pairs = itertools.combinations(range(classes), 2)
-    for (first, second), margin in zip(pairs, margins.T, strict=True):
-        votes[:, first] += margin >= 0
-        votes[:, second] += margin < 0
-        sums[:, first] += margin
-        sums[:, second] -= margin
-    return votes + sums / (3 * (numpy.abs(sums) + 1))  # the sums only break ties of votes
+def _scoring_pairs(model: Any) -> list[Any]:
+    """Return the classifiers that answer for a search or a pipeline, and score pairs of classes."""
+    if getattr(model, "decision_function_shape", "") == "ovo":
+        return [model]
+    names = ("_final_estimator", "best_estimator_", "final_estimator_", "estimator_")
+    inner = (getattr(model, name) for name in names if hasattr(model, name))
+    return [each for own in inner for each in _scoring_pairs(own)]
 
 
 def _accepted_container(name: str, model: Any, examples: Examples) -> _Container:

@@ -89,8 +89,6 @@ class FloodingX(FixedFlooding):
 class Search(Method):
     """Takes the readings that Flooding-X would, adds validation loss, and never floods."""
 
-    validates_itself = True
-
     def __init__(self, job: Job):
         super().__init__(job)
         self.search = LevelSearch(job.settings.patience, threshold=job.threshold)

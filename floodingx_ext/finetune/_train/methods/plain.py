@@ -15,7 +15,6 @@ Event = dict[str, Any]  # a line of the log
 
 class Method:
     loss_name = "raw_loss"  # what the log calls the loss that backward returns
-    validates_itself = False
     keeps_model = True
 
     def __init__(self, job: Job):
