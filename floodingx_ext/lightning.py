@@ -180,7 +180,7 @@ class AccordanceCallback(Callback):  # type: ignore[misc]
     def _log(self, trainer: Trainer) -> None:
         if self.monitor is not None and trainer.global_step > self._logged_step:
             floods = any(isinstance(callback, FloodingCallback) for callback in trainer.callbacks)
-            _publish(trainer, for_loggers(self.monitor.metrics(), floods), trainer.global_step - 1)
+            _publish(trainer, for_loggers(self.monitor, floods), trainer.global_step - 1)
             self._logged_step = trainer.global_step
 
 

@@ -1,10 +1,12 @@
 """What the callbacks of Trainer and Lightning share."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 from floodingx_ext._accordance import Label
 from floodingx_ext._model import LabelField, labels_of
+from floodingx_ext._monitor.monitor import AccordanceMonitor
 
 
 @dataclasses.dataclass
@@ -19,7 +21,9 @@ class BatchLabels:
         return labels_of(self.batch, self.number, self.field)
 
 
-def for_loggers(metrics: dict[str, float], beside_flooding: bool) -> dict[str, float]:
+def for_loggers(monitor: AccordanceMonitor, beside_flooding: bool) -> dict[str, float]:
     """Flooding logs its probe as "accordance" too, and that is another quantity."""
+    metrics, pairs = monitor.metrics(), monitor.class_pairs or {}
+    metrics |= {f"pair/{a}/{b}": pairs[a][b] for a, b in itertools.combinations(pairs, 2)}
     prefix = "monitor/" if beside_flooding else ""
     return {prefix + name: value for name, value in metrics.items()}

@@ -13,6 +13,7 @@ from floodingx_ext._model import Groups, Patterns, Trail, names_by_group, watche
 from floodingx_ext._monitor.backward import BackwardPass
 from floodingx_ext._monitor.calls import tensors_in
 from floodingx_ext._monitor.foreign import Promise, checked_trust
+from floodingx_ext._monitor.halves import Halves
 from floodingx_ext._monitor.plan import Plan
 from floodingx_ext._monitor.private import require_private_names
 from floodingx_ext._monitor.products import Titles
@@ -36,6 +37,8 @@ class AccordanceMonitor:
     those to watch. ``groups`` adds the accordance of each of the ``"layers"``, or of each entry of
     a dict such as ``{"head": "classifier"}``, and ``class_pairs`` that of every two classes. With
     ``keep_gradients``, :attr:`grads` and :attr:`labels` hold the last step's gradients.
+    ``denoise`` adds the cosine between the classes' true mean gradients, which does not shrink with
+    the batch size, and the gradient noise scale. It needs many steps between two :meth:`metrics`.
     ``trust`` says of each ``autograd.Function``, by its name, that it is ``"repeatable"`` or
     ``"rowwise"``.
 
@@ -56,6 +59,7 @@ class AccordanceMonitor:
         groups: Groups | None = None,
         class_pairs: bool = False,
         keep_gradients: bool = False,
+        denoise: bool = False,
         trust: Mapping[str, Promise] | None = None,
     ):
         check_model(model)
@@ -69,7 +73,8 @@ class AccordanceMonitor:
         self._watched: dict[str, Tensor] = {}
         self._contents = Contents(set(), {}, set())
         self._find_parameters()
-        self._trail, self._readings = Trail(), Readings(class_pairs)
+        self._trail, self._readings = Trail(), Readings(class_pairs, denoise)
+        self._halves = Halves() if denoise else None
         self._steps = 0  # that have begun
         self._is_open = self._is_inside = self._has_joined = False
         self._goes_on: bool | None = None  # what the last block said of its step
@@ -78,6 +83,8 @@ class AccordanceMonitor:
         self._ways: dict[str, list[str]] = {}
         #: The mean cosine of every two classes, over the steps of the last :meth:`metrics`.
         self.class_pairs: dict[Any, dict[Any, float]] | None = None
+        #: With ``denoise``, the standard error of each of :attr:`class_pairs`.
+        self.class_pair_errors: dict[Any, dict[Any, float]] | None = None
 
     @contextlib.contextmanager
     def __call__(self, labels: Labels, *, ends_step: bool | None = None) -> Iterator[None]:
@@ -124,8 +131,9 @@ class AccordanceMonitor:
         if not (self._is_inside or self._goes_on):
             self._end_step()
         self._readings.raise_failure()
-        readings, self._readings = self._readings, Readings(self._with_pairs)
-        self.class_pairs = readings.class_pairs() if self._with_pairs else None
+        readings, self._readings = self._readings, Readings(self._with_pairs, bool(self._halves))
+        if self._with_pairs:
+            self.class_pairs, self.class_pair_errors = readings.class_pairs()
         return readings.metrics(self._group_titles)
 
     def explain(self) -> str:
@@ -139,7 +147,10 @@ class AccordanceMonitor:
     def _gradients(self) -> dict[Label, dict[str, Tensor | None]]:
         if not self._keeps:
             raise ValueError("The monitor holds no gradients. Make it with keep_gradients=True.")
-        return self._step.gradients() if self._step else self._kept
+        return self._by_class(self._step) if self._step else self._kept
+
+    def _by_class(self, step: Step) -> dict[Label, dict[str, Tensor | None]]:
+        return self._halves.joined(step.gradients()) if self._halves else step.gradients()
 
     def _find_parameters(self) -> None:
         """A run may freeze or unfreeze parameters at any step."""
@@ -172,8 +183,11 @@ class AccordanceMonitor:
         if step is not None:
             with torch.no_grad():
                 products = step.products()
-            self._readings.add(step.labels, products, step.checks)
-            self._kept = step.gradients() if self._keeps else {}
+            labels, counts = step.labels, None
+            if self._halves:
+                labels, counts = list(map(self._halves.class_of, labels)), step.counts()
+            self._readings.add(labels, products, step.checks, counts)
+            self._kept = self._by_class(step) if self._keeps else {}
 
     def _drop_step(self) -> None:
         self._readings.skipped += self._step is not None
@@ -184,7 +198,7 @@ class AccordanceMonitor:
             return None
         if not (values := read_labels(labels, "labels")):
             raise ValueError("labels is empty: the batch has no row.")
-        rows = Rows(values)
+        rows = Rows(self._halves.of(values) if self._halves else values)
         passes = 0
 
         def step_for() -> Step | None:
@@ -196,6 +210,8 @@ class AccordanceMonitor:
             if self._step and self._step.passes and not self._step.holds:
                 self._has_joined = True  # too late for this step, whose first parts are gone
                 self._drop_step()
+            if self._step:
+                self._step.batches.add(rows)
             return self._step
 
         def after_backward(measured: BackwardPass | None) -> None:

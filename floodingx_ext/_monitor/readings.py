@@ -11,6 +11,7 @@ from torch import Tensor
 from floodingx_ext._accordance import Label, cosines_from
 from floodingx_ext._model import IGNORED
 from floodingx_ext._monitor.check import Check
+from floodingx_ext._monitor.denoising import Denoiser, Pairs
 from floodingx_ext._monitor.products import Titles, unscaled
 from floodingx_ext._utils import to_host
 
@@ -22,6 +23,7 @@ class _Unread(NamedTuple):
     labels: list[Label]
     products: list[tuple[Titles, Tensor]]
     checks: list[Check]
+    counts: list[int] | None  # if the matrices are those of halves, the rows of each
 
     def tensors(self) -> list[Tensor]:
         return [dots for _, dots in self.products] + [check.failures for check in self.checks]
@@ -44,8 +46,9 @@ class _Mean:
 
 
 class Readings:
-    def __init__(self, with_pairs: bool):
+    def __init__(self, with_pairs: bool, denoises: bool):
         self.skipped = 0
+        self._denoiser = Denoiser() if denoises else None
         self._with_pairs = with_pairs
         self._unread: list[_Unread] = []
         self._unread_bytes = 0
@@ -55,9 +58,13 @@ class Readings:
         self._pairs: dict[Label, dict[Label, _Mean]] = defaultdict(lambda: defaultdict(_Mean))
 
     def add(
-        self, labels: list[Label], products: list[tuple[Titles, Tensor]], checks: list[Check]
+        self,
+        labels: list[Label],
+        products: list[tuple[Titles, Tensor]],
+        checks: list[Check],
+        counts: list[int] | None,
     ) -> None:
-        step = _Unread(labels, products if len({*labels} - {IGNORED}) > 1 else [], checks)
+        step = _Unread(labels, products if len({*labels} - {IGNORED}) > 1 else [], checks, counts)
         self._unread.append(step)
         self._unread_bytes += sum(max(own.nbytes, _LEAST_BYTES) for own in step.tensors())
         self._unread_bytes += _LEAST_BYTES
@@ -77,21 +84,25 @@ class Readings:
         if self._whole.count > 1:
             metrics["standard_error"] = self._whole.standard_error
         metrics |= {"measured_steps": self._whole.count, "skipped_steps": self.skipped}
+        metrics |= self._denoiser.metrics() if self._denoiser else {}
         measured = (title for title in titles if title in self._groups)
         return metrics | {f"accordance/{title}": self._groups[title].value for title in measured}
 
-    def class_pairs(self) -> dict[Label, dict[Label, float]]:
+    def class_pairs(self) -> tuple[Pairs, Pairs | None]:
+        """Also return the standard errors, if the pairs are denoised."""
         self._read()
+        if self._denoiser:
+            return self._denoiser.class_pairs()
         labels = sorted(self._pairs)
         return {
             one: {other: own[other].value if other in own else math.nan for other in labels}
             for one, own in sorted(self._pairs.items())
-        }
+        }, None
 
     def _read(self) -> None:
         unread, self._unread, self._unread_bytes = self._unread, [], 0
         on_host: Any = iter(to_host([tensor for step in unread for tensor in step.tensors()]))
-        for labels, products, checks in unread:
+        for labels, products, checks, counts in unread:
             kept = [place for place, label in enumerate(labels) if label != IGNORED]
             totals: dict[str | None, Tensor] = {}
             for (titles, _), dots in zip(products, on_host, strict=False):
@@ -104,11 +115,15 @@ class Readings:
             if failed or not totals:
                 self.skipped += 1
                 continue
-            cosines = cosines_from(torch.stack(list(totals.values()))[:, kept][:, :, kept])
-            if cosines.isfinite().all():
-                self._add_step([labels[place] for place in kept], list(totals), cosines)
-            else:
+            grams = torch.stack(list(totals.values()))[:, kept][:, :, kept]
+            labels = [labels[place] for place in kept]
+            classes, by_class = _joined(labels, grams) if counts else (labels, grams)
+            if not (cosines := cosines_from(by_class)).isfinite().all():
                 self.skipped += 1
+                continue
+            self._add_step(classes, list(totals), cosines)
+            if self._denoiser and counts:
+                self._denoiser.add(labels, [counts[place] for place in kept], grams[0])
 
     def _add_step(self, labels: list[Label], titles: list[str | None], cosines: Tensor) -> None:
         means = cosines.triu(1).sum((1, 2)) / math.comb(len(labels), 2)
@@ -118,3 +133,10 @@ class Readings:
             for one, row in zip(labels, cosines[0].tolist(), strict=True):
                 for other, cosine in zip(labels, row, strict=True):
                     self._pairs[one][other].add(cosine)
+
+
+def _joined(labels: list[Label], grams: Tensor) -> tuple[list[Label], Tensor]:
+    """Turn the products of halves into those of their classes."""
+    classes = sorted(set(labels))
+    members = grams.new_tensor([[label == own for label in labels] for own in classes])
+    return classes, members @ grams @ members.T

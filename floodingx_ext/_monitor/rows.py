@@ -27,7 +27,7 @@ class Rows:
     def __init__(self, labels: Sequence[Label]):
         members = sorted(rows_by_class(labels).items(), key=lambda item: len(item[1]))
         self.labels = [label for label, _ in members]
-        self.size = len(labels)
+        self.size, self.sizes = len(labels), {label: len(rows) for label, rows in members}
         # Within one class it does not matter how the rows mix, so they count as one.
         groups = [rows for _, rows in members] if len(members) > 1 else [[0]]
         self.counts = list(map(len, groups))

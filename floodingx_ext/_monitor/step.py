@@ -1,6 +1,6 @@
 """What the backward passes of one optimizer step have given: dot products, or whole gradients."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
@@ -10,6 +10,7 @@ from floodingx_ext._accordance import Label
 from floodingx_ext._model import IGNORED
 from floodingx_ext._monitor.check import Check
 from floodingx_ext._monitor.products import Products, Titles, filled
+from floodingx_ext._monitor.rows import Rows
 from floodingx_ext._utils import available_bytes, describe_bytes, to_device
 
 _BYTES_WORTH_A_CHECK = 256 << 20
@@ -23,9 +24,17 @@ class Step:
         self.passes = 0
         self.labels: list[Label] = []  # in the order of the matrices
         self.checks: list[Check] = []
+        self.batches: set[Rows] = set()
         self._products = Products(titles)
         self._held: dict[Label, dict[str, Tensor | None]] = {}
         self._checks_applied = 0
+
+    def counts(self) -> list[int]:
+        """Return how many rows each of :attr:`labels` has."""
+        counts: Counter[Label] = Counter()
+        for rows in self.batches:
+            counts.update(rows.sizes)
+        return [counts[label] for label in self.labels]
 
     def check_room(self, labels: list[Label], whole: Collection[str]) -> None:
         """``whole`` names the parameters for which every class's gradient will exist at once."""

@@ -42,7 +42,7 @@ class AccordanceCallback(TrainerCallback):  # type: ignore[misc]
 
         def log_with_metrics(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
             if "loss" in logs or "train_loss" in logs:
-                logs.update(for_loggers(self.monitor.metrics(), hasattr(trainer, "flooding")))
+                logs.update(for_loggers(self.monitor, hasattr(trainer, "flooding")))
             log(logs, *args, **kwargs)
 
         self._patches.enter_context(

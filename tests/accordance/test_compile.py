@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 
 import numpy as np
 import pytest
@@ -108,6 +109,7 @@ def test_a_traced_call_refuses_to_drop_history():
     flat = torch.ones(2, 3, requires_grad=True)
     with pytest.raises(torch._dynamo.exc.Unsupported, match="differentiable=True"):
         whole(lambda x: gram(x * 2))(flat)
+    warnings.simplefilter("ignore")  # dynamo has several on the way to the eager error
     with pytest.raises(ValueError, match="differentiable=True"):
         torch.compile(lambda x: gram(x * 2), backend=COMPILER)(flat)
     with torch.no_grad():

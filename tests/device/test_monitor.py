@@ -51,7 +51,7 @@ def test_a_step_gives_the_definition_and_never_waits(device, monkeypatch, kind, 
     else:
         model, x = cnn(kind == "batch norm"), torch.randn(6, 1, 3, 3)
     on_device, inputs, targets = copy.deepcopy(model).to(device), x.to(device), LABELS.to(device)
-    monitor = AccordanceMonitor(on_device, keep_gradients=keeps)
+    monitor = AccordanceMonitor(on_device, keep_gradients=keeps, denoise=kind == "cnn")
 
     def waits_of(block):
         def step():

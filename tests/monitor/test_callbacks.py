@@ -50,7 +50,7 @@ def test_trainer_logs_accordance_and_takes_its_own_steps(tmp_path, monkeypatch, 
             logged.append(dict(logs))
 
     trainer.add_callback(Logger())
-    trainer.add_callback(AccordanceCallback(trainer, groups="layers"))
+    trainer.add_callback(AccordanceCallback(trainer, groups="layers", class_pairs=True))
     plain.train(), trainer.train()
     tolerance = 0.03 if "bf16" in options else 1e-5
     states = (own.model.state_dict() for own in (trainer, plain))
@@ -60,6 +60,8 @@ def test_trainer_logs_accordance_and_takes_its_own_steps(tmp_path, monkeypatch, 
     wanted = mean_cosine(masked_gradients(model, [output.logits], output.loss, labels))
     prefix = "" if kind else "monitor/"
     assert logged[0][f"{prefix}accordance"] == near(wanted, tolerance)
+    pairs = [value for name, value in logged[0].items() if name.startswith(f"{prefix}pair/")]
+    assert sum(pairs) / len(pairs) == near(wanted, tolerance)
     assert f"{prefix}accordance/bert.encoder.layer.0" in trainer.state.log_history[1]
     assert "training_step" not in vars(trainer)
 

@@ -170,4 +170,4 @@ def test_the_accelerate_example_floods_alike_however_a_step_is_split(tmp_path):
     torch.testing.assert_close(split, one, atol=1e-4, rtol=0)
     assert 0 < scalars(tmp_path / "split/logs", "reversed_share")[-1] < 1
     assert scalars(tmp_path / "auto/logs", "accordance")[0] < 0
-    assert "Flood level" in result.stdout
+    assert "Accordance never turned positive" in result.stdout
