@@ -26,6 +26,17 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
 
+  rehearsal:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: scripts/test -q --collect-only  # builds what the rehearsal needs
+      - run: scripts/rehearse-gpu-check
+
   torch-versions:
     runs-on: ubuntu-24.04
     timeout-minutes: 30

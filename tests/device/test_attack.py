@@ -13,7 +13,9 @@ from floodingx_ext.robustness import attack
 from floodingx_ext.robustness._attacks.kinds import SUBSTITUTES
 from floodingx_ext.robustness._victims.victim import Victim
 from tests.device.helpers import readme_commands
-from tests.device.test_train import test_a_ready_mask_changes_no_logit, test_a_step_waits_once  # noqa: F401
+from tests.device.test_train import (  # noqa: F401
+    test_a_step_waits_once_beside_the_waits_of_transformers,
+)
 from tests.finetune.helpers import write_rows
 from tests.robustness.conftest import resource_flags, resource_folder, trained  # noqa: F401
 

@@ -171,7 +171,7 @@ def test_lightning_chooses_the_device(tmp_path, monkeypatch):
     ("script", "flags", "pattern"),
     [
         ("finetune_bert.py", "--level=auto --epochs=2 --model={model}", r"accordance -0\.\d"),
-        ("accelerate_loop.py", "--output={folder}", "Flood level"),
+        ("accelerate_loop.py", "--output={folder}", "The range is"),
     ],
 )
 def test_the_examples(tmp_path, script, flags, pattern):
