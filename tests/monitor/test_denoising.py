@@ -76,7 +76,8 @@ def test_random_batches_and_a_changing_loss_scale_give_the_truth():
         truth = F.cosine_similarity(MEANS[a], MEANS[b], 0).item()
         assert abs(monitor.class_pairs[a][b] - truth) < 3 * monitor.class_pair_errors[a][b] < 0.3
     variance = 4 * WIDTH + MEANS.var(0, correction=0).sum()
-    assert metrics["noise_scale"] == pytest.approx(variance / MEANS.mean(0).square().sum(), 0.2)
+    scale = (variance / MEANS.mean(0).square().sum()).item()
+    assert metrics["noise_scale"] == pytest.approx(scale, 0.2)
 
 
 def test_two_groups_of_the_same_data_agree():
