@@ -63,8 +63,8 @@ class Denoiser:
 
     def metrics(self) -> dict[str, float]:
         value = error = scale = math.nan
-        if len(self._classes) == len(self._places) > 1:
-            first, second = torch.triu_indices(*[len(self._places)] * 2, 1, device="cpu")
+        if len(self._classes) == (count := len(self._places)) > 1:
+            first, second = torch.triu_indices(count, count, 1, device="cpu")
             cosines = self._cosines()[:, first, second].mean(1)
             value, error = (own.item() for own in self._estimate(cosines))
         if _is_clearly_positive(self._noise[1]):
@@ -99,7 +99,8 @@ class Denoiser:
 def _is_clearly_positive(folds: Tensor) -> Tensor:
     """A fold without a step is zero, and does not count."""
     count, total = (folds != 0).sum(0), folds.sum(0)
-    variance = (folds.square().sum(0) - total**2 / count).clamp(min=0) * count / (count - 1)
+    variance: Tensor = (folds.square().sum(0) - total.square() / count).clamp(min=0)
+    variance *= count / (count - 1)
     return (count >= _FEWEST_FOLDS) & (total > _CLEARLY_POSITIVE * variance.sqrt())
 
 
