@@ -87,7 +87,8 @@ class Denoiser:
         total = folds.sum(1, keepdim=True)
         products, squares = torch.cat([total, total - folds], 1)
         is_clear = _is_clearly_positive(folds[1])
-        return (products / (squares * squares.mT).sqrt()).where(is_clear & is_clear.T, math.nan)
+        cosines = products / (squares * squares.mT).sqrt()
+        return torch.where(is_clear & is_clear.T, cosines, math.nan)
 
     @staticmethod
     def _estimate(cosines: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,7 +102,7 @@ def _is_clearly_positive(folds: Tensor) -> Tensor:
     count, total = (folds != 0).sum(0), folds.sum(0)
     variance: Tensor = (folds.square().sum(0) - total.square() / count).clamp(min=0)
     variance *= count / (count - 1)
-    return (count >= _FEWEST_FOLDS) & (total > _CLEARLY_POSITIVE * variance.sqrt())
+    return count.ge(_FEWEST_FOLDS).logical_and(total > _CLEARLY_POSITIVE * variance.sqrt())
 
 
 def _by_label(labels: Sequence[Label], matrix: Tensor) -> Pairs:

@@ -407,8 +407,8 @@ def try_seed(seed):
     if case.keeps:
         kept = [[*gradient.values()] for gradient in monitor.grads]
         shaped = [p for p in case.parameters() if p.requires_grad]
-        flat, size = reference.flatten([*kept, shaped])[:-1], expected.abs().max().item()
-        torch.testing.assert_close(flat, expected, rtol=1e-8, atol=1e-9 * max(1, size))
+        flat = reference.flatten([*kept, shaped])[:-1]
+        torch.testing.assert_close(flat, expected, rtol=1e-8, atol=1e-9)
     assert monitor.metrics()["measured_steps"] == 1
     if expected.norm(dim=1).min() > 1e-7:
         pairs = [list(row.values()) for row in monitor.class_pairs.values()]
