@@ -29,8 +29,10 @@ class Trail:
     nothing: the gradients of those that the optimizer lacks pile up in any loop.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, reads_shards: bool = False) -> None:
+        """Ranks whose trails read their own shards may come to different answers."""
         require(Tensor, "_version")
+        self._reads_shards = reads_shards
         self._marks: list[_Mark] = []
         self._peaks: list[Tensor] = []
         self._passes_to_measure = 1
@@ -73,8 +75,13 @@ class Trail:
         return bool(kept) and all(kept)
 
     def _peaks_now(self) -> list[Tensor]:
-        # Sharded gradients are left out, since reading one would wait for the other ranks.
-        grads = (mark.parameter.grad for mark in self._marks if not is_sharded(mark.parameter))
+        # Reading a whole sharded gradient would wait for the other ranks.
+        found: list[Any] = [mark.parameter.grad for mark in self._marks]
+        grads = (
+            g.to_local() if is_sharded(g) else g
+            for g in found
+            if self._reads_shards or not is_sharded(g)
+        )
         dense = (g.coalesce().values() if g.is_sparse else g for g in grads if g is not None)
         return [
             torch.linalg.vector_norm(values.detach(), math.inf if values.numel() else 1)

@@ -29,7 +29,7 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     return model.get_submodule("module") if isinstance(model, DistributedDataParallel) else model
 
 
-def trainable_parameters(parameters: Parameters) -> dict[Any, Tensor]:
+def trainable_parameters(parameters: Parameters, takes_shards: bool = False) -> dict[Any, Tensor]:
     """Return each parameter that needs a gradient once, by its name or else by its position."""
     items: Iterable[Any] = parameters  # type: ignore[assignment]
     if isinstance(parameters, torch.nn.Module):
@@ -43,7 +43,9 @@ def trainable_parameters(parameters: Parameters) -> dict[Any, Tensor]:
         name, parameter = item if isinstance(item, tuple) and len(item) == 2 else (index, item)
         if not isinstance(parameter, Tensor):
             raise TypeError(f"parameters[{name!r}] is a {type(parameter).__name__}, not a tensor.")
-        if is_sharded(parameter) or getattr(parameter, "_fsdp_flattened", False):
+        if (is_sharded(parameter) and not takes_shards) or getattr(
+            parameter, "_fsdp_flattened", False
+        ):
             raise TypeError(
                 f"parameters[{name!r}] is sharded by FSDP, which gives gradients only through "
                 "backward. Run one backward per class on every rank, and pass clones of .grad to "
@@ -59,9 +61,11 @@ def trainable_parameters(parameters: Parameters) -> dict[Any, Tensor]:
     return dict(found.values())
 
 
-def watched_parameters(model: torch.nn.Module, patterns: Patterns | None) -> dict[str, Tensor]:
+def watched_parameters(
+    model: torch.nn.Module, patterns: Patterns | None, takes_shards: bool = False
+) -> dict[str, Tensor]:
     check_model(model)
-    trainable = trainable_parameters(model)
+    trainable = trainable_parameters(model, takes_shards)
     if patterns is None:
         return trainable
     return {name: trainable[name] for name in chosen_names(list(trainable), patterns, "parameters")}

@@ -1,33 +1,45 @@
 """Refuses an output whose first dimension only happens to be as long as the batch.
 
-Such an output makes the rows look mixed, so this runs only for a plan with masked passes.
+Such an output makes the rows look mixed, so this runs only for a plan that repeats some node.
 """
 
 import itertools
+import math
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from floodingx_ext._monitor import foreign
+from floodingx_ext._monitor.forks import broadcast_layers
 from floodingx_ext._monitor.forward import Forward
 from floodingx_ext._monitor.graph import LEAF, Place, kind_of, shape_of
 from floodingx_ext._monitor.outside import misplaced
-from floodingx_ext._monitor.plan import Plan, make_plan, stride_of
+from floodingx_ext._monitor.plan import Plan, make_plan
+from floodingx_ext._monitor.rows import Layout
 from floodingx_ext._monitor.rules import KEEP_STRIDE, RULES, input_stride, node_names
 from floodingx_ext._monitor.taps import TAP_NODE
 
 _PRODUCTS = frozenset(node_names("Mm Addmm"))
 
 
-def check_first_dimensions(entries: list[Place], plan: Plan, forward: Forward) -> None:
-    size, shapes = forward.size, {entry: forward.outputs[entry].shape for entry in entries}
-    if all(len(shape) > 2 and shape[1] == size for shape in shapes.values()):
-        starts = [(entry, stride_of(entry, forward, axis=1)) for entry in entries]
-        if make_plan(starts, forward, size).slow.keys() < plan.slow.keys():
-            raise misplaced(shapes[entries[0]], size)
+def check_first_dimensions(layouts: Mapping[Place, Layout], plan: Plan, forward: Forward) -> None:
+    batch, size = forward.batch, forward.size
+    if batch.distinct != size or size == 1:
+        return
+    if not plan.slow and all(broadcast_layers(*fork) for fork in plan.forks.items()):
+        return
+    shapes = {entry: forward.outputs[entry].shape for entry in layouts}
+    entries = [
+        own for own, layout in layouts.items() if layout.rows is batch and shapes[own][0] == size
+    ]
+    if entries and all(len(shape) > 2 and shape[1] == size for shape in shapes.values()):
+        starts = [(own, Layout(batch, _stride_of(own, forward, axis=1))) for own in entries]
+        if make_plan(starts, forward).slow.keys() < plan.slow.keys():
+            raise misplaced(shapes[entries[0]], batch.shape)
     sources = {entry: _Source(entry, forward) for entry in entries}
     for entry, source in sources.items():
         if source.is_a_layers_units:
-            raise misplaced(shapes[entry], size)
+            raise misplaced(shapes[entry], batch.shape)
     for one, other in itertools.combinations(entries, 2):
         if sources[one].contradicts(sources[other]):
             raise ValueError(
@@ -37,6 +49,10 @@ def check_first_dimensions(entries: list[Place], plan: Plan, forward: Forward) -
             )
 
 
+def _stride_of(entry: Place, forward: Forward, axis: int = 0) -> int:
+    return math.prod(forward.outputs[entry].shape[axis + 1 :])
+
+
 class _Source:
     """Where an output's first dimension comes from, whether or not the rows mix on the way."""
 
@@ -44,7 +60,7 @@ class _Source:
         self._forward = forward
         self._strides: dict[Any, set[int]] = defaultdict(set)  # by tap
         self._meets_units = self._may_be_rows = False
-        pending, seen = [(entry, stride_of(entry, forward))], set()
+        pending, seen = [(entry, _stride_of(entry, forward))], set()
         while pending:
             if (item := pending.pop()) not in seen and item[0][0] is not None:
                 seen.add(item)

@@ -16,26 +16,24 @@ from floodingx_ext._monitor.axes import check_first_dimensions
 from floodingx_ext._monitor.check import Check, raise_if_on_host
 from floodingx_ext._monitor.forward import Forward
 from floodingx_ext._monitor.graph import LEAF, Place, Subgraph, kind_of, place_of, release
-from floodingx_ext._monitor.outside import misplaced, walk_outside
-from floodingx_ext._monitor.plan import State, make_plan, stride_of
-from floodingx_ext._monitor.rows import Rows
+from floodingx_ext._monitor.outside import Outside, misplaced, walk_outside
+from floodingx_ext._monitor.picked import layout_of_picked
+from floodingx_ext._monitor.plan import Plan, make_plan
+from floodingx_ext._monitor.rows import Layout
 
 
 class BackwardPass:
     """``options`` are those of ``torch.autograd.backward``."""
 
-    def __init__(
-        self, forward: Forward, rows: Rows, losses: Sequence[Any], options: Mapping[str, Any]
-    ):
-        self.forward, self.rows, self.losses, self._options = forward, rows, losses, options
+    def __init__(self, forward: Forward, losses: Sequence[Any], options: Mapping[str, Any]):
+        self.forward, self.losses, self._options = forward, losses, options
         self.roots = list(map(place_of, losses))
-        self.outside = walk_outside(self.roots, forward)
-        self.entries = self.outside.entries
+        self._picked: set[Place] = set()
+        self.outside, self.entries, self.plan = self._find_entries()
         self.doubts = self._doubts_about_picked_lines()
         raise_if_on_host(self.doubts)
-        self.plan = plan = make_plan(self._starts(), forward, rows.distinct)
-        if plan.slow and rows.distinct > 1:
-            check_first_dimensions(self.entries, plan, forward)
+        plan = self.plan
+        check_first_dimensions(self.entries, plan, forward)
         reached = {*plan.fast, *plan.slow, *self.outside.penalised}
         self._unreached = forward.watched.parameters.keys() - reached
         is_reentrant = plan.has_reentrant_checkpoint or self.outside.has_reentrant_checkpoint
@@ -83,24 +81,41 @@ class BackwardPass:
             return [place_of(inputs)]
         return list(map(place_of, inputs.values() if isinstance(inputs, Mapping) else inputs))
 
+    def _find_entries(self) -> tuple[Outside, dict[Place, Layout], Plan]:
+        """Find how each output that the loss uses holds the rows."""
+        forward, passed = self.forward, set[Place]()
+        while True:
+            outside = walk_outside(self.roots, forward, passed)
+            entries = {p: own for p in outside.entries if (own := self._own_layout(p))}
+            plan = make_plan(
+                entries.items(), forward, outside.penalty_places if outside.penalised else ()
+            )
+            # One that feeds the others, as a router's logits do, has the rows that they give it.
+            for place in () if plan.has_guessed else outside.entries:
+                if isinstance(state := plan.states.get(place), Layout):
+                    entries.setdefault(place, state)
+            if len(entries) == len(outside.entries):
+                break
+            passed.update(place for place in outside.entries if place not in entries)
+        if outside.refusal:
+            raise outside.refusal
+        return outside, entries, plan
+
+    def _own_layout(self, place: Place) -> Layout | None:
+        forward, output = self.forward, self.forward.outputs[place]
+        is_plain = forward.has_rows_first(output)
+        if (output.doubt or not is_plain) and (picked := layout_of_picked(place, forward)):
+            self._picked.add(place)
+            return picked
+        return forward.batch.layout_of(output.shape) if is_plain else None
+
     def _doubts_about_picked_lines(self) -> list[Check]:
-        outputs = (self.forward.outputs[entry] for entry in self.entries)
+        outputs = (self.forward.outputs[own] for own in self.entries if own not in self._picked)
         return [
-            Check.of_flag(output.doubt(), str(misplaced(output.shape, self.rows.size)))
+            Check.of_flag(output.doubt(), str(misplaced(output.shape, self.forward.batch.shape)))
             for output in outputs
             if output.doubt is not None
         ]
-
-    def _starts(self) -> list[tuple[Place, State]]:
-        is_one_class = self.rows.distinct == 1
-        starts: list[tuple[Place, State]] = [
-            (entry, 1 if is_one_class else stride_of(entry, self.forward)) for entry in self.entries
-        ]
-        if self.outside.penalised:
-            places = self.outside.penalty_places
-            shared = (p for p in places if p[0] in self.inside.nodes and kind_of(p[0]) != LEAF)
-            starts += [(place, "a penalty shares a tensor with the model") for place in shared]
-        return starts
 
     def _follow_options(self) -> None:
         if self._chosen is not None or self._options["create_graph"]:
@@ -111,8 +126,15 @@ class BackwardPass:
             self.plan.slow = {name: why for name, why in self.plan.slow.items() if name in names}
 
     def _find_repeats(self) -> foreign.Repeats:
-        forward = self.forward
-        return foreign.Repeats(self.inside, self.plan.slow, forward.watched, forward.made_unseen)
+        forward, slow = self.forward, self.plan.slow
+        if forward.watched.sharded:
+            raise ValueError(
+                f"The gradient of {forward.watched.listed(slow)} takes one more backward pass for "
+                f"each class, because {next(iter(slow.values()))}. FSDP frees the weights in the "
+                "loop's own pass, so it allows no other."
+                f"{forward.watched.advice_to_leave_out(slow)}"
+            )
+        return foreign.Repeats(self.inside, slow, forward.watched, forward.made_unseen)
 
 
 def _grad_state(parameter: Tensor) -> tuple[int, int] | None:

@@ -3,13 +3,17 @@
 import math
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from floodingx_ext._accordance import Label
+from floodingx_ext._monitor.graph import Place
 from floodingx_ext._monitor.products import Products
-from floodingx_ext._monitor.rows import Rows
+from floodingx_ext._monitor.rows import Layout
+
+Key: TypeAlias = str | Place  # a parameter's name, or the place of a tensor that all rows share
 
 # On a CPU, a block of parts should stay in the cache. On a GPU, there should be few calls.
 _BLOCK_BYTES_ON_CPU, _BLOCK_BYTES = 6 << 20, 32 << 20
@@ -23,43 +27,54 @@ def _block_bytes(like: Tensor) -> int:
 
 
 class Collector:
-    """``uses`` counts the taps that each parameter of the fast way expects its parts from.
+    """``uses`` counts the taps and nodes that each tensor of the fast way expects its parts from.
 
     ``hold`` takes each parameter's parts, if the step needs them whole.
     """
 
     def __init__(
         self,
-        rows: Rows,
-        uses: Mapping[str, int],
+        labels: list[Label],
+        uses: Mapping[Key, int],
         products: Products,
         hold: Callable[[str, Tensor], None] | None,
     ):
-        self.rows, self.uses, self._products, self._hold = rows, uses, products, hold
+        self.labels, self.uses, self._products, self._hold = labels, uses, products, hold
         self.dtypes: set[torch.dtype] = set()  # of the layers
         self._left = dict(uses)
-        self._partial: dict[str, Tensor] = {}
+        self._partial: dict[Key, Tensor] = {}
         self._pending: dict[str, Tensor] = {}
         self._pending_bytes = 0
         self._scratch: dict[object, Tensor] = {}
         self._views: dict[object, Any] = {}  # of the scratch memory; making them costs the host
         self._recent: dict[object, tuple[Tensor, Any]] = {}
-        self.lock = threading.Lock()  # autograd has a thread for each device
+        self._lock = threading.Lock()  # autograd has a thread for each device
+        self.is_paused = False  # for a pass that a hook or a Function starts inside the loop's
 
-    def needs_whole(self, name: str) -> bool:
+    def run(self, work: Callable[..., _Made], *args: Any) -> _Made | None:
+        """Do some work of the monitor's inside the backward pass."""
+        if self.is_paused:
+            return None
+        with self._lock, torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+            return work(*args)
+
+    def needs_whole(self, key: Key) -> bool:
         """Return whether the parts must be added to others before any product is taken."""
-        return self._hold is not None or self.uses[name] > 1
+        return self._hold is not None or self.uses[key] > 1 or not isinstance(key, str)
 
-    def add(self, name: str, parts: Tensor) -> None:
-        """Take what one use of a parameter gives each class. ``parts`` is ours to keep."""
-        self._left[name] -= 1
-        if name in self._partial:
-            parts = self._partial.pop(name).add_(parts.reshape(len(parts), -1))
-        if self._left[name]:
-            wide = torch.promote_types(parts.dtype, torch.float32)
-            self._partial[name] = parts.reshape(len(parts), -1).to(wide)
-        else:
-            self._complete(name, parts)
+    def add(self, key: Key, parts: Tensor) -> None:
+        """Take what one use of a tensor gives each class. ``parts`` is ours to keep."""
+        if key in self._partial:
+            parts = self._partial.pop(key).add_(parts.reshape(len(parts), -1))
+        if isinstance(key, str):
+            self._left[key] -= 1
+            if not self._left[key]:
+                return self._complete(key, parts)
+        wide = torch.promote_types(parts.dtype, torch.float32)
+        self._partial[key] = parts.reshape(len(parts), -1).to(wide)
+
+    def take(self, place: Place) -> Tensor | None:
+        return self._partial.pop(place, None)
 
     def _complete(self, name: str, parts: Tensor) -> None:
         if self._hold is not None:
@@ -75,8 +90,9 @@ class Collector:
 
     def finish(self) -> None:
         """A tap that received no gradient has left its parameter's parts open."""
-        for name, parts in self._partial.items():
-            self._complete(name, parts)
+        for key, parts in self._partial.items():
+            if isinstance(key, str):
+                self._complete(key, parts)
         self._flush()
 
     def block(self, values: int, like: Tensor) -> int:
@@ -102,28 +118,33 @@ class Collector:
         self._views[key, shape] = made = self._scratch[key][:size].view(shape)
         return made
 
-    def add_block(self, name: str, parts: Tensor | list[Tensor]) -> None:
+    def ones(self, like: Tensor) -> Tensor:
+        """Return the [1, classes] matrix that adds up the classes."""
+        if (key := ("ones", like.device, like.dtype)) not in self._scratch:
+            self._scratch[key] = like.new_ones(1, len(self.labels))
+        return self._scratch[key]
+
+    def add_block(self, name: Key, parts: Tensor | list[Tensor]) -> None:
         """Take the parts of some values of a parameter that has no other use."""
-        self._products.multiply({name: parts})
+        self._products.multiply({cast(str, name): parts})
 
-    def add_dots(self, name: str, dots: Tensor) -> None:
-        self._products.add_dots([name], dots[None])
+    def add_dots(self, name: Key, dots: Tensor) -> None:
+        self._products.add_dots([cast(str, name)], dots[None])
 
-    def sorted(self, title: str, items: Tensor, stride: int) -> Tensor:
-        """Return the items in the order of their classes, in the scratch memory of ``title``."""
+    def sorted(self, title: str, items: Tensor, order: Tensor) -> Tensor:
+        """Return the items in this order, in the scratch memory of ``title``."""
         if title == "inputs":
             self._recent.clear()
-        order = self.rows.order(items.size(0), stride, items.device)
         return torch.index_select(items, 0, order, out=self.scratch(title, items, *items.shape))
 
-    def sorted_runs(self, title: str, items: Tensor, stride: int) -> list[Tensor]:
+    def sorted_runs(self, title: str, items: Tensor, layout: Layout) -> list[Tensor]:
         """Return a [classes, items, width] tensor for each run of classes of equal size."""
-        ordered = self.sorted(title, items, stride)
-        if (runs := self._views.get(id(ordered))) is None:
-            rows, (count, width) = self.rows, items.shape
-            sizes = [size * count // rows.distinct for size in rows.rows_in_runs]
-            pieces = zip(ordered.split_with_sizes(sizes), rows.runs, strict=True)
-            runs = self._views[id(ordered)] = [own.view(n, -1, width) for own, n in pieces]
+        (count, width), rows = items.shape, layout.rows
+        ordered = self.sorted(title, items, layout.order(count, items.device))
+        if (runs := self._views.get((id(ordered), rows))) is None:
+            shapes = [(length, size * count // rows.distinct) for length, size in rows.runs]
+            pieces = zip(ordered.split_with_sizes([*map(math.prod, shapes)]), shapes, strict=True)
+            runs = self._views[id(ordered), rows] = [own.view(*at, width) for own, at in pieces]
         return cast(list[Tensor], runs)
 
     def reused(self, purpose: object, input: Tensor, make: Callable[[], _Made]) -> _Made:

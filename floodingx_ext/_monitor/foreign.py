@@ -5,14 +5,14 @@ An ``autograd.Function`` may write over what it saved, move a buffer or talk to 
 
 import functools
 import json
-import re
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, TypeAlias
 
 import torch
 
 from floodingx_ext._monitor.graph import Place, Subgraph, kind_of, saved_by
-from floodingx_ext._monitor.rules import Rule, by_row, by_token
+from floodingx_ext._monitor.kernels import kernel_of
+from floodingx_ext._monitor.rules import Rule, by_row
 from floodingx_ext._monitor.taps import TAP_NODE
 from floodingx_ext._monitor.watched import Watched
 
@@ -26,12 +26,11 @@ REENTRANT_ADVICE = (
 IN_PLACE_ON_A_VIEW = "torch::autograd::CopySlices"
 
 # These hand each gradient on as it is. Their arguments are their results, after so many others.
-_IDENTITIES = {"_DDPSinkBackward": 1, "BackwardHookFunctionBackward": 0}
-# These treat each token on its own. Most write over their saved tensors, and so cannot run again.
-_OF_LIGER = re.compile(
-    "Liger((FusedGateUp)?SiLUMul|GELUMul|ReLUSquared|(FusedAdd)?RMSNorm|LayerNorm|Softmax"
-    "|(Strided|Llama4|Qwen2VLM)?Rope)Function"
-)
+_IDENTITIES = {
+    "_DDPSinkBackward": 1,
+    "BackwardHookFunctionBackward": 0,
+    "RegisterPostBackwardFunctionBackward": 1,
+}
 
 
 def checked_trust(trust: Mapping[str, Promise] | None) -> dict[str, str]:
@@ -55,13 +54,6 @@ def function_name(node: Any) -> str | None:
     return node.name() if is_of_cpp else None
 
 
-def ligers_name(node: Any) -> str | None:
-    """Return what follows "Liger" in the name of one of the Functions that are known."""
-    function = getattr(node, "_forward_cls", None)
-    match = function and "liger" in function.__module__ and _OF_LIGER.fullmatch(function.__name__)
-    return match[1] if match else None
-
-
 def is_reentrant_checkpoint(node: Any) -> bool:
     return kind_of(node) == "CheckpointFunctionBackward"
 
@@ -77,8 +69,8 @@ def handed_on(node: Any, output: int) -> list[tuple[int, Place]] | None:
 
 
 def rule_for(node: Any, name: str, trust: Mapping[str, str]) -> Rule | None:
-    if ligers_name(node):
-        return by_token
+    if kernel := kernel_of(node):
+        return kernel.rule
     return by_row if trust.get(name) == "rowwise" and name != "SyncBatchNorm" else None
 
 
@@ -100,7 +92,9 @@ class Repeats:
         for node in sorted(self.nodes, key=lambda node: node._sequence_nr()):
             for name in self._foreign_names(node):
                 self.runs_users_code = True
-                if name and (watched.trust.get(name) != "repeatable" or _never_again(node)):
+                is_known = name == function_name(node) and kernel_of(node) is not None
+                may_repeat = is_known or watched.trust.get(name) == "repeatable"
+                if name and (not may_repeat or _never_again(node)):
                     blockers.setdefault(name, []).append(node)
                 elif name:
                     self.trusted[name] = None
@@ -159,9 +153,7 @@ def _never_again(node: Any) -> str | None:
             "SyncBatchNorm communicates with the other ranks in its backward, so that is never "
             "done. Use plain BatchNorm, or keep SyncBatchNorm in evaluation mode."
         )
-    if ligers_name(node):
-        return "Liger's kernels write over their tensors, so that is never done. Turn them off."
-    return None
+    return kernel.never_again if (kernel := kernel_of(node)) else None
 
 
 def _is_of_torch(hook: Any) -> bool:

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from floodingx_ext._monitor.gathers import Gathers
 from floodingx_ext._monitor.graph import LEAF, Place, kind_of, place_of
 from floodingx_ext._monitor.hooks import Table
+from floodingx_ext._monitor.moves import Move
 from floodingx_ext._monitor.provenance import Provenance
+from floodingx_ext._monitor.rows import Batch
 from floodingx_ext._monitor.rules import Rule
 from floodingx_ext._monitor.watched import Watched
 
@@ -21,12 +24,15 @@ class Output(NamedTuple):
 
 
 class Forward:
-    def __init__(self, watched: Watched, size: int):
-        self.watched, self.size = watched, size
+    def __init__(self, watched: Watched, batch: Batch):
+        self.watched, self.batch, self.size = watched, batch, batch.shape[0]
         self.provenance = Provenance(watched.contents)
-        self.gathers = Gathers(size, self.provenance)
+        self.gathers = Gathers(self.size, self.provenance)
         self.outputs: dict[Place, Output] = {}
         self.rules: dict[Any, Rule] = {}  # for single nodes
+        self.moves: dict[Any, Move] = {}
+        # The vectors of whole numbers that a Function has used, by the number of its node.
+        self.vectors: dict[int, list[Tensor]] = {}
         self.hooked: dict[Place, Table] = {}  # the tensors' hooks
         self.retaining: list[Tensor] = []
         self.has_shown_nodes = False  # to code that may have put hooks on them
@@ -36,6 +42,17 @@ class Forward:
     def note_batch(self, tensors: list[Tensor]) -> None:
         self.provenance.note_batch(tensors)
         self.gathers.note_batch(tensors)
+
+    def note_operands(self, number: int, operands: list[Tensor]) -> None:
+        whole = (torch.int32, torch.int64)
+        if vectors := [own for own in operands if own.ndim == 1 and own.dtype in whole]:
+            self.vectors.setdefault(number, []).extend(vectors)
+
+    def has_rows_first(self, output: Output) -> bool:
+        """One-hot labels have the shape of the logits, so each token's label needs features."""
+        leading = self.batch.shape
+        is_deep_enough = len(leading) == 1 or len(output.shape) > len(leading)
+        return is_deep_enough and output.shape[: len(leading)] == leading
 
     def note_results(self, results: list[Tensor], is_whole_model: bool) -> list[Tensor]:
         """Return those that are outputs. A weight, such as a parametrization's result, is none."""

@@ -26,6 +26,7 @@ class Gathers:
     def __init__(self, size: int, provenance: Provenance):
         self._size, self._provenance = size, provenance
         self.picked: dict[int, tuple[weakref.ref[Tensor], _Pick]] = {}
+        self.has_reordered = False  # whole rows of the batch, as sorting by length does
         self._lengths = {size}  # that a tensor of the batch's rows or tokens has
 
     def note_batch(self, tensors: Sequence[Tensor]) -> None:
@@ -58,7 +59,10 @@ class Gathers:
                 rows = rows.sort(0).values
             return (rows != torch.arange(size, device=rows.device)[:, None]).any()
 
-        self._mark(result, _Pick(length, self._provenance.origin_of(source), misses_a_row))
+        origin = self._provenance.origin_of(source)
+        if length == size and is_alone and first.dtype != torch.bool:
+            self.has_reordered |= origin is None or not origin.has_weights
+        self._mark(result, _Pick(length, origin, misses_a_row))
 
     def note_pieces(self, pieces: Sequence[Tensor], result: Tensor) -> None:
         """Note a ``cat`` of one piece from each row, where some pieces are empty."""

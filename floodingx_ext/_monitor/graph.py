@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
@@ -25,6 +26,10 @@ def kind_of(node: Any) -> str:
 def shape_of(node: Any, output: int) -> Sequence[int]:
     shape: Sequence[int] = node._input_metadata[output].shape
     return shape
+
+
+def size_of(node: Any, output: int) -> int:
+    return math.prod(shape_of(node, output))
 
 
 class Subgraph:

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
+from floodingx_ext._monitor.fsdp import is_its_hook
 from floodingx_ext._monitor.graph import LEAF, kind_of
 from floodingx_ext._monitor.traces import Trace
 
@@ -42,7 +43,13 @@ class Hooks:
     def recorded(self) -> Iterator[None]:
         originals = [(table, dict(table)) for table in self.tables]
         for table, hooks in originals:
-            table.update({k: functools.partial(self._call, table, h) for k, h in hooks.items()})
+            table.update(
+                {
+                    k: functools.partial(self._call, table, h)
+                    for k, h in hooks.items()
+                    if not is_its_hook(h)
+                }
+            )
         try:
             yield
         finally:

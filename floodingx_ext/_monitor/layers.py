@@ -3,6 +3,7 @@
 An item is what a layer treats as a unit, such as a token or an image. It must lie within one row.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from floodingx_ext._accordance import combine
 from floodingx_ext._monitor import outer_products
-from floodingx_ext._monitor.collector import Collector
+from floodingx_ext._monitor.collector import Collector, Key
 from floodingx_ext._monitor.precision import widened
+from floodingx_ext._monitor.rows import Layout
 from floodingx_ext._utils import private
 
 Replaced = dict[str, Tensor | None] | None  # by role; None leaves the layer's backward to torch
@@ -32,33 +34,32 @@ class Layer:
     """Adds a bias of shape ``shared`` to items of shape ``item``. Subclasses have a weight too."""
 
     weight: Any = None
-    weight_name = bias_name = ""  # unless they are watched
+    weight_name: Key = ""  # if it is watched, or made from other tensors
+    bias_name: Key = ""
     may_replace = True  # whether the parts' sum may stand in for torch's own backward
     keeps_its_shape = True
-    spreads: Any = None  # the tap of the lookup whose result this layer expands
 
     def __init__(self, item: Sequence[int], shared: Sequence[int], input_features: int):
         self.item, self._shared, self.input_features = item, shared, input_features
         self.features = math.prod(item)
 
     @property
-    def names(self) -> list[str]:
+    def keys(self) -> list[Key]:
         return [name for name in (self.weight_name, self.bias_name) if name]
 
     def backward(
-        self, delta: Tensor, input: Any, needs: Mapping[str, bool], into: Collector, stride: int
+        self, delta: Tensor, input: Any, needs: Mapping[str, bool], into: Collector, layout: Layout
     ) -> Replaced:
-        stride //= self.features
         bias_parts = weight_grad = None
         into.dtypes.add(delta.dtype)
         if self.bias_name in into.uses:
-            bias_parts = self.class_sums(delta, into, stride)
+            bias_parts = self.class_sums(delta, layout)
         if self.weight_name in into.uses:
             # A GradScaler must see float16 overflow in the very steps in which it would anyway.
             may_replace = self.may_replace and delta.dtype != torch.float16
             may_replace &= not needs.get("unwatched")
             may_replace &= bias_parts is not None or "bias" not in needs
-            weight_grad = self.split_weight(delta, input, into, stride, may_replace)
+            weight_grad = self.split_weight(delta, input, into, layout, may_replace)
         replaced: Replaced = None
         if weight_grad is not None:
             replaced = {
@@ -70,13 +71,13 @@ class Layer:
             into.add(self.bias_name, bias_parts)
         return replaced
 
-    def class_sums(self, values: Tensor, into: Collector, stride: int) -> Tensor:
+    def class_sums(self, values: Tensor, layout: Layout) -> Tensor:
         if spread := [1 + dim for dim, size in enumerate(self._shared) if size < self.item[dim]]:
             values = values.reshape(-1, *self.item).sum(spread, dtype=widened(values.dtype))
-        return into.rows.class_sums(_as_matrix(values, math.prod(self._shared)), stride)
+        return layout.class_sums(_as_matrix(values, math.prod(self._shared)))
 
     def split_weight(
-        self, delta: Tensor, input: Any, into: Collector, stride: int, may_replace: bool
+        self, delta: Tensor, input: Any, into: Collector, layout: Layout, may_replace: bool
     ) -> Tensor | None:
         """Hand over the weight's parts. Return their sum if that is to replace torch's product."""
         raise NotImplementedError
@@ -93,32 +94,34 @@ class Norm(Layer):
         self._normalise = normalise
 
     def split_weight(
-        self, delta: Tensor, input: Any, into: Collector, stride: int, _: bool
+        self, delta: Tensor, input: Any, into: Collector, layout: Layout, _: bool
     ) -> None:
         terms = self._normalise(input)
         if terms.dtype != delta.dtype or terms.dtype == torch.float16:
             terms = terms.to(widened(delta.dtype))
         into.dtypes.add(input.dtype)
-        into.add(self.weight_name, self.class_sums(terms.mul_(delta), into, stride))
+        into.add(self.weight_name, self.class_sums(terms.mul_(delta), layout))
 
 
 class Embedding(Layer):
     keeps_its_shape = False
 
-    def __init__(self, ids: Tensor, width: int, padding: int | None):
-        super().__init__([width], [width], 0)
-        self.ids, self.padding = ids, padding
+    def __init__(self, ids: Tensor, table: Tensor, padding: int | None):
+        super().__init__(table.shape[1:], table.shape[1:], 0)
+        self._ids, self._size, self._padding = ids, len(table), padding
 
-    def split_weight(self, delta: Tensor, _: Any, into: Collector, stride: int, __: bool) -> None:
-        ids, size, classes = self.ids.flatten(), len(self.weight), len(into.rows.labels)
+    def split_weight(
+        self, delta: Tensor, _: Any, into: Collector, layout: Layout, __: bool
+    ) -> None:
+        ids, size, classes = self._ids.flatten(), self._size, len(into.labels)
         delta = delta.reshape(len(ids), -1).to(widened(delta.dtype))
-        if self.padding is not None:
-            delta = delta.masked_fill((ids == self.padding % size)[:, None], 0)
+        if self._padding is not None:
+            delta = delta.masked_fill((ids == self._padding % size)[:, None], 0)
         is_whole = into.needs_whole(self.weight_name)
         if size > len(ids) and not is_whole:
             # Number the rows in use without `unique`, which would wait for the device.
             ids, size = torch.searchsorted(ids.sort().values, ids.contiguous()), len(ids)
-        owners = into.rows.classes(len(ids), stride, ids.device)
+        owners = layout.classes(len(ids), ids.device)
         if is_whole:
             parts = delta.new_zeros(classes * size, self.features)
             parts.index_add_(0, torch.add(ids, owners, alpha=size), delta)
@@ -142,21 +145,53 @@ class Linear(Layer):
         self._is_transposed = is_transposed
 
     def split_weight(
-        self, delta: Tensor, input: Any, into: Collector, stride: int, may_replace: bool
+        self, delta: Tensor, input: Any, into: Collector, layout: Layout, may_replace: bool
     ) -> Tensor | None:
         delta, input = _as_matrix(delta, self.features), _as_matrix(input, self.input_features)
         name, input = self.weight_name, _as(input, delta.dtype)
         if outer_products.prefers_items(name, self.weight, delta.size(0), delta, into):
-            outer_products.by_items(name, delta, input, stride, into)
+            outer_products.by_items(name, delta, input, layout, into)
             return None
-        deltas = into.sorted_runs("deltas", delta, stride)
-        inputs = into.reused(stride, input, lambda: into.sorted_runs("inputs", input, stride))
-        lefts, rights = (inputs, deltas) if self._is_transposed else (deltas, inputs)
-        return outer_products.by_parts(name, lefts, rights, into, may_replace)
+        deltas = into.sorted_runs("deltas", delta, layout)
+        inputs = into.reused(layout, input, lambda: into.sorted_runs("inputs", input, layout))
+        factors = (inputs, deltas) if self._is_transposed else (deltas, inputs)
+        return outer_products.by_parts(name, [factors], into, may_replace)
 
     def input_grad(self, delta: Tensor, input: Tensor) -> Tensor:
         weight: Tensor = _as(self.weight, delta.dtype)
         return torch.matmul(delta, weight.T if self._is_transposed else weight)
+
+
+class Experts(Linear):
+    """A linear layer for each run of lines. ``ends`` says where each run ends."""
+
+    def __init__(self, outputs: int, inputs: int, is_transposed: bool, ends: Tensor):
+        super().__init__(outputs, inputs, is_transposed)
+        self._ends = ends
+
+    def split_weight(
+        self, delta: Tensor, input: Any, into: Collector, layout: Layout, may_replace: bool
+    ) -> Tensor | None:
+        lines, classes, count = len(delta), len(into.labels), len(self._ends)
+        numbers = torch.arange(lines, dtype=self._ends.dtype, device=delta.device)
+        experts = torch.searchsorted(self._ends, numbers, right=True)  # after the last end, none
+        keys = torch.add(layout.classes(lines, delta.device), experts, alpha=classes)
+        sizes, order = (
+            keys.bincount(minlength=(count + 1) * classes).tolist(),
+            keys.argsort(stable=True),
+        )
+        sides = into.sorted("deltas", delta, order), into.sorted("inputs", input, order)
+        lefts, rights = (
+            own[None].split(sizes, 1) for own in sides[:: -1 if self._is_transposed else 1]
+        )
+        runs = (slice(first, first + classes) for first in range(0, count * classes, classes))
+        factors = [([*lefts[run]], [*rights[run]]) for run in runs]
+        total = outer_products.by_parts(self.weight_name, factors, into, may_replace)
+        return None if total is None else total.view(self.weight.shape)
+
+    def input_grad(self, delta: Tensor, input: Tensor) -> Tensor:
+        weight = self.weight.mT if self._is_transposed else self.weight
+        return torch._grouped_mm(delta.contiguous(), weight, self._ends)
 
 
 class Convolution(Layer):
@@ -191,8 +226,19 @@ class Convolution(Layer):
         )
         return grads[wanted]
 
+    def _weight_grad(self, delta: Tensor, input: Tensor, weight: Tensor, groups: int) -> Tensor:
+        if not (count := len(delta)):
+            return torch.zeros_like(weight)
+        if not (delta.is_cuda and torch.backends.cudnn.benchmark):
+            return self._torch_backward(delta, input, weight, 1, groups)
+        # cuDNN tunes itself anew for each batch size, so it is shown only powers of two.
+        sizes = [1 << bit for bit in range(count.bit_length()) if count >> bit & 1]
+        pieces = zip(delta.split(sizes), input.split(sizes), strict=True)
+        grads = (self._torch_backward(d, x, weight, 1, groups) for d, x in pieces)
+        return functools.reduce(Tensor.add_, grads)
+
     def split_weight(
-        self, delta: Tensor, input: Any, into: Collector, stride: int, may_replace: bool
+        self, delta: Tensor, input: Any, into: Collector, layout: Layout, may_replace: bool
     ) -> Tensor | None:
         name, settings, places = self.weight_name, self._settings, math.prod(self.item[1:])
         items = len(delta) * places
@@ -201,16 +247,17 @@ class Convolution(Layer):
             spacing = {key: settings[key] for key in ("dilation", "padding", "stride")}
             patches = F.unfold(input, self.weight.shape[2:], **spacing)
             deltas, inputs = (side.mT.flatten(0, 1) for side in (delta.flatten(2), patches))
-            outer_products.by_items(name, deltas, inputs, stride * places, into)
+            outer_products.by_items(name, deltas, inputs, layout.in_values(places), into)
             return None
-        sizes = [count * len(delta) // into.rows.distinct for count in into.rows.counts]
+        sizes = [count * len(delta) // layout.rows.distinct for count in layout.rows.counts]
+        order = layout.order(len(delta), delta.device)
         wide, sums = widened(delta.dtype), []
-        deltas = _as(into.sorted("deltas", delta, stride), wide)
-        inputs = _as(_as(into.sorted("inputs", input, stride), delta.dtype), wide)
+        deltas = _as(into.sorted("deltas", delta, order), wide)
+        inputs = _as(_as(into.sorted("inputs", input, order), delta.dtype), wide)
         for block in self._blocks(deltas, inputs, _as(self.weight, wide), into):
             own_deltas, own_inputs, weight, groups = block
             pieces = zip(own_deltas.split(sizes), own_inputs.split(sizes), strict=True)
-            parts = [self._torch_backward(d, x, weight, 1, groups) for d, x in pieces]
+            parts = [self._weight_grad(d, x, weight, groups) for d, x in pieces]
             if into.needs_whole(name):
                 into.add(name, torch.stack(parts))
             else:
@@ -223,7 +270,7 @@ class Convolution(Layer):
         self, deltas: Tensor, inputs: Tensor, weight: Tensor, into: Collector
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, int]]:
         """Cut the layer into narrower ones along the weight's first dimension, if it is large."""
-        groups, classes = self._settings["groups"], len(into.rows.labels)
+        groups, classes = self._settings["groups"], len(into.labels)
         units = groups if groups > 1 else len(weight)  # a group is never cut
         count = into.most(classes * weight.numel() // units)
         if count >= units or into.needs_whole(self.weight_name):

@@ -16,7 +16,7 @@ from floodingx_ext._model import buffers_kept, random_state_kept
 from floodingx_ext._monitor.forward import Forward
 from floodingx_ext._monitor.graph import Place
 from floodingx_ext._monitor.operators import communicates, each_operator
-from floodingx_ext._monitor.rows import Rows
+from floodingx_ext._monitor.rows import Layout
 from floodingx_ext._monitor.watched import Watched
 from floodingx_ext._utils import to_device
 
@@ -102,7 +102,7 @@ def float16_factor(sizes: Sequence[Tensor]) -> Tensor:
 def masked_parts(
     grad: Grad,
     outer: Mapping[Place, Tensor],
-    rows: Rows,
+    layouts: Mapping[Place, Layout],
     parameters: Mapping[str, Tensor],
     factor: Tensor | None,
     retain_graph: bool,
@@ -111,9 +111,10 @@ def masked_parts(
     if factor is not None:
         outer = {place: g * to_device(factor, g.device) for place, g in outer.items()}
     by_class, inputs = [], list(parameters.values())
-    for place in range(len(rows.labels)):
-        seeds = [_own_rows(whole, rows, place) for whole in outer.values()]
-        retains = retain_graph or place < len(rows.labels) - 1
+    classes = len(next(iter(layouts.values())).rows.labels)
+    for place in range(classes):
+        seeds = [layouts[entry].masked(whole, place) for entry, whole in outer.items()]
+        retains = retain_graph or place < classes - 1
         parts = grad(_edges(outer), inputs, seeds, retain_graph=retains, allow_unused=True)
         by_class.append(parts if factor is None else [_divided(part, factor) for part in parts])
     return dict(zip(parameters, zip(*by_class, strict=True), strict=True))
@@ -127,8 +128,3 @@ def _divided(part: Tensor | None, factor: Tensor) -> Tensor | None:
     if part is None:
         return None
     return part.to(torch.promote_types(part.dtype, torch.float32)) / to_device(factor, part.device)
-
-
-def _own_rows(gradient: Tensor, rows: Rows, place: int) -> Tensor:
-    is_own = rows.classes(rows.distinct, 1, gradient.device) == place
-    return torch.where(is_own.view(-1, *[1] * (gradient.ndim - 1)), gradient.to_dense(), 0)

@@ -13,6 +13,7 @@ from floodingx_ext._monitor.backward import BackwardPass
 from floodingx_ext._monitor.check import Received, raise_if_on_host
 from floodingx_ext._monitor.collector import Collector
 from floodingx_ext._monitor.foreign import hook_name
+from floodingx_ext._monitor.forks import Forks
 from floodingx_ext._monitor.graph import LEAF, Place, kind_of, shape_of
 from floodingx_ext._monitor.hooks import Hooks, Table, holding, tables_on
 from floodingx_ext._monitor.products import Products, filled
@@ -28,6 +29,7 @@ class Measurement:
     def __init__(self, backward: BackwardPass, step: Step, own_hook: Callable[..., Any]):
         self._pass, self._step, self._plan = backward, step, backward.plan
         self._forward, self._watched = backward.forward, backward.forward.watched
+        self._labels = backward.forward.batch.labels
         self._hooks = Hooks(self._tables_inside(own_hook))
         # Only the pass itself shows whether a hook changes a gradient, and so needs masked passes.
         self._may_repeat = bool(self._plan.slow or self._hooks.tables)
@@ -39,9 +41,10 @@ class Measurement:
 
     def run(self, seeds: Sequence[Any], loops_pass: Callable[..., None], grad: masked.Grad) -> None:
         """``loops_pass`` takes further options, and ``seeds`` are those of its roots."""
-        rows, plan, step = self._pass.rows, self._plan, self._step
-        step.check_room(rows.labels, [*plan.slow, *(n for n in plan.fast if plan.fast[n] > 1)])
-        collector = Collector(rows, plan.fast, self._products, self._hold if step.holds else None)
+        plan, step = self._plan, self._step
+        step.check_room(self._labels, [*plan.slow, *(n for n in plan.fast if plan.uses[n] > 1)])
+        hold = self._hold if step.holds else None
+        self._collector = collector = Collector(self._labels, plan.uses, self._products, hold)
         try:
             self._watch(collector, seeds, loops_pass)
             with torch.no_grad():
@@ -60,36 +63,37 @@ class Measurement:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """For a pass that a hook or a Function starts inside the loop's."""
-        with contextlib.ExitStack() as stack:
-            for tap in self._plan.strides:
-                stack.callback(setattr, tap, "work", tap.work)
-                tap.work = None
+        before, self._collector.is_paused = self._collector.is_paused, True
+        try:
             yield
+        finally:
+            self._collector.is_paused = before
 
     def _watch(self, collector: Collector, seeds: Sequence[Any], run: Callable[..., None]) -> None:
         plan = self._plan
-        for tap, stride in plan.strides.items():
-            tap.work = collector, stride
+        for tap, layout in plan.taps.items():
+            tap.work = collector, layout
         try:
             with (
                 self._pass.hidden_gradients_refused(),
                 self._hooks.recorded(),
+                Forks(plan.forks, plan.beneath, collector).followed(),
                 self._received.caught([*plan.fast, *plan.slow]),
                 self._seeds.caught(self._pass.losses, seeds),
             ):
                 run(**{"retain_graph": True} if self._may_repeat else {})
         finally:
-            for tap in plan.strides:
+            for tap in plan.taps:
                 tap.work = None
 
     def _hold(self, name: str, parts: Any) -> None:
         if self._hooks.tables:  # a hook may yet void these parts
             self._unheld.append((name, parts))
         else:
-            self._step.hold(name, self._pass.rows.labels, parts, self._sign)
+            self._step.hold(name, self._labels, parts, self._sign)
 
     def _conclude(self, penalties: dict[str, Tensor], dtypes: set[torch.dtype]) -> None:
-        labels, repeats = self._pass.rows.labels, self._pass.repeats
+        labels, repeats = self._labels, self._pass.repeats
         while self._unheld:
             name, parts = self._unheld.pop()
             self._step.hold(name, labels, parts, self._sign)
@@ -144,13 +148,13 @@ class Measurement:
             self._pass.take_masked_passes(f"the hook {name} changes a gradient")
         except ValueError as error:
             raise ValueError(f"The hook {name} changes a gradient. {error}") from None
-        self._step.check_room(self._pass.rows.labels, self._plan.slow)
+        self._step.check_room(self._labels, self._plan.slow)
 
     def _penalties_of_the_fast_way(self) -> dict[str, Tensor]:
         found = self._seeds.found.items()
         leaves = ((id(node.variable), grad) for (node, _), grad in found if kind_of(node) == LEAF)
         named = ((self._watched.names.get(key, ""), grad) for key, grad in leaves)
-        return {name: grad for name, grad in named if name in self._plan.fast}
+        return {name: grad for name, grad in named if name in self._plan.uses}
 
     def _masked_parts(
         self, grad: masked.Grad, penalties: dict[str, Tensor]
@@ -174,14 +178,14 @@ class Measurement:
                     outer[key] = outer[key] + own if key in outer else own
             if not outer:
                 return {}
-            rows, retains = backward.rows, backward.retains
-            return masked.masked_parts(grad, outer, rows, parameters, factor, retains)
+            entries, retains = backward.entries, backward.retains
+            return masked.masked_parts(grad, outer, entries, parameters, factor, retains)
 
     def _pushed_down(
         self, grad: masked.Grad, seeds: dict[Place, Tensor], parameters: dict[str, Tensor]
     ) -> list[tuple[Any, Tensor]]:
         """Follow seeds that are no output's to the outputs, and a penalty's to the parameters."""
-        entries, hooked = self._pass.entries, self._forward.hooked
+        entries, hooked = list(self._pass.entries), self._forward.hooked
         with contextlib.ExitStack() as stack:
             for entry in filter(hooked.__contains__, entries):  # the classes' passes run these
                 stack.enter_context(holding(hooked[entry]))

@@ -1,6 +1,7 @@
 """The monitor that users hold: it follows the loop's steps, and reports their accordance."""
 
 import contextlib
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,17 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from floodingx_ext._accordance import Label, Labels, read_labels
+from floodingx_ext._accordance import Label, Labels
 from floodingx_ext._model import Groups, Patterns, Trail, names_by_group, watched_parameters
+from floodingx_ext._monitor import fsdp
 from floodingx_ext._monitor.backward import BackwardPass
 from floodingx_ext._monitor.calls import tensors_in
 from floodingx_ext._monitor.foreign import Promise, checked_trust
 from floodingx_ext._monitor.halves import Halves
+from floodingx_ext._monitor.labels import labels_and_shape
 from floodingx_ext._monitor.plan import Plan
 from floodingx_ext._monitor.private import require_private_names
 from floodingx_ext._monitor.products import Titles
 from floodingx_ext._monitor.readings import Readings
-from floodingx_ext._monitor.rows import Rows
+from floodingx_ext._monitor.rows import Batch
 from floodingx_ext._monitor.step import Step
 from floodingx_ext._monitor.watched import Contents, Watched
 from floodingx_ext._monitor.watcher import Watcher
@@ -71,24 +74,30 @@ class AccordanceMonitor:
         self._patterns = parameters if is_listed else list(parameters or ())
         self._groups, self._with_pairs, self._keeps = groups, class_pairs, keep_gradients
         self._watched: dict[str, Tensor] = {}
-        self._contents = Contents(set(), {}, set())
+        self._contents, self._sharded = (
+            Contents(set(), {}, set()),
+            fsdp.sharded_modules(self._model),
+        )
+        self._shards = fsdp.Shards()
         self._find_parameters()
-        self._trail, self._readings = Trail(), Readings(class_pairs, denoise)
+        self._trail, self._readings = Trail(reads_shards=True), Readings(class_pairs, denoise)
         self._halves = Halves() if denoise else None
         self._steps = 0  # that have begun
-        self._is_open = self._is_inside = self._has_joined = False
+        self._is_open = self._is_inside = self._has_joined = self._has_warned = False
         self._goes_on: bool | None = None  # what the last block said of its step
         self._step: Step | None = None  # the open one, if it is measured
         self._kept: dict[Label, dict[str, Tensor | None]] = {}
         self._ways: dict[str, list[str]] = {}
         #: The mean cosine of every two classes, over the steps of the last :meth:`metrics`.
         self.class_pairs: dict[Any, dict[Any, float]] | None = None
+        #: The mean norm of each class's part of ``.grad``, without a ``GradScaler``'s factor.
+        self.class_norms: dict[Any, float] = {}
         #: With ``denoise``, the standard error of each of :attr:`class_pairs`.
         self.class_pair_errors: dict[Any, dict[Any, float]] | None = None
 
     @contextlib.contextmanager
     def __call__(self, labels: Labels, *, ends_step: bool | None = None) -> Iterator[None]:
-        """Watch the forward and backward pass of a batch whose rows have these ``labels``.
+        """Watch the forward and backward pass of a batch whose rows or tokens have these labels.
 
         Blocks whose gradients add up in ``.grad`` form one step. The monitor finds that out after
         the fact, unless ``ends_step`` says whether this micro-batch is its step's last.
@@ -100,19 +109,24 @@ class AccordanceMonitor:
             return
         if not (self._is_open and (self._goes_on or self._trail.goes_on())):
             self._begin_step(holds=ends_step is False)
-        self._is_inside = True
+        self._is_inside, is_held_back = True, False
+        before = self._shards.grad_states(self._model) if self._sharded else None
         try:
             if (watcher := self._watcher(labels, ends_step)) is None:
                 yield
-                self._trail.mark(self._parameters)
+                self._mark()
             else:
                 with watcher.watching():
                     yield
+            is_held_back = before is not None and before == self._shards.grad_states(self._model)
         except BaseException:
             self._drop_step()
             raise
         finally:
-            self._is_inside, self._goes_on = False, ends_step is False
+            self._is_inside, self._goes_on = (
+                False,
+                is_held_back if ends_step is None else not ends_step,
+            )
         if ends_step:
             self._end_step()
 
@@ -132,6 +146,7 @@ class AccordanceMonitor:
             self._end_step()
         self._readings.raise_failure()
         readings, self._readings = self._readings, Readings(self._with_pairs, bool(self._halves))
+        self.class_norms = readings.class_norms()
         if self._with_pairs:
             self.class_pairs, self.class_pair_errors = readings.class_pairs()
         return readings.metrics(self._group_titles)
@@ -143,6 +158,9 @@ class AccordanceMonitor:
             shown = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if names[_NAMES_SHOWN:] else "")
             lines.append(f"{len(names)} of {len(self._watched)} parameters {way}: {shown}")
         return "\n".join(lines) or "No backward pass has been measured yet."
+
+    def _mark(self) -> None:
+        self._trail.mark(self._shards.of(self._model) if self._sharded else self._parameters)
 
     def _gradients(self) -> dict[Label, dict[str, Tensor | None]]:
         if not self._keeps:
@@ -158,7 +176,8 @@ class AccordanceMonitor:
         if self._watched and earlier.parameters == self._contents.parameters:
             return
         before, self._watched = self._watched, {}
-        self._watched = watched_parameters(self._model, self._patterns)
+        self._sharded = fsdp.sharded_modules(self._model)
+        self._watched = watched_parameters(self._model, self._patterns, bool(self._sharded))
         self._parameters = list(self._watched.values())
         if before.keys() != self._watched.keys():
             names, known = list(self._watched), [name for name, _ in self._model.named_parameters()]
@@ -174,6 +193,9 @@ class AccordanceMonitor:
         self._kept = {}
         if self._steps % self._every == 0:
             self._find_parameters()
+            self._under_watch = Watched(
+                self._model, self._contents, self._watched, self._trust, self._sharded
+            )
             self._step = Step(self._watched, self._titles, holds or self._keeps or self._has_joined)
         self._steps += 1
         self._is_open = True
@@ -186,7 +208,7 @@ class AccordanceMonitor:
             labels, counts = step.labels, None
             if self._halves:
                 labels, counts = list(map(self._halves.class_of, labels)), step.counts()
-            self._readings.add(labels, products, step.checks, counts)
+            self._readings.add(labels, products, step.checks, counts, step.loss_scale)
             self._kept = self._by_class(step) if self._keeps else {}
 
     def _drop_step(self) -> None:
@@ -196,9 +218,13 @@ class AccordanceMonitor:
     def _watcher(self, labels: Labels, ends_step: bool | None) -> Watcher | None:
         if self._step is None:
             return None
-        if not (values := read_labels(labels, "labels")):
-            raise ValueError("labels is empty: the batch has no row.")
-        rows = Rows(self._halves.of(values) if self._halves else values)
+        values, shape = labels_and_shape(labels)
+        if self._halves and len(shape) > 1:
+            raise ValueError(
+                "denoise needs a label for each row, because the tokens of a row do not have "
+                "independent noise. Give the monitor one label for each row, or leave denoise out."
+            )
+        batch = Batch(self._halves.of(values) if self._halves else values, shape)
         passes = 0
 
         def step_for() -> Step | None:
@@ -211,22 +237,33 @@ class AccordanceMonitor:
                 self._has_joined = True  # too late for this step, whose first parts are gone
                 self._drop_step()
             if self._step:
-                self._step.batches.add(rows)
+                self._step.batches.add(batch)
             return self._step
 
         def after_backward(measured: BackwardPass | None) -> None:
-            self._trail.mark(self._parameters)
+            self._mark()
             if measured is not None:
                 self._ways = _ways(measured.plan, list(self._watched))
+                self._tell_the_cost(measured.plan, len(batch.labels))
 
-        watched = Watched(self._model, self._contents, self._watched, self._trust)
-        return Watcher(watched, rows, tensors_in(labels), step_for, after_backward)
+        return Watcher(self._under_watch, batch, tensors_in(labels), step_for, after_backward)
+
+    def _tell_the_cost(self, plan: Plan, classes: int) -> None:
+        if plan.slow and classes > 1 and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"The monitor takes {classes} more backward passes in this step, one for each "
+                f"class, for {len(plan.slow)} of {len(self._watched)} parameters, because "
+                f"{next(iter(plan.slow.values()))}. The numbers are exact. To pay that less often, "
+                f"pass every={10 * self._every}. monitor.explain() names the parameters.",
+                stacklevel=2,
+            )
 
 
 def _ways(plan: Plan, names: list[str]) -> dict[str, list[str]]:
     ways = defaultdict(list)
     for name in names:
-        if name in plan.fast:
+        if name in plan.uses:
             ways["take the fast way"].append(name)
         elif name in plan.slow:
             ways[f"take one masked pass for each class, because {plan.slow[name]}"].append(name)

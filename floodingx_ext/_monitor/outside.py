@@ -6,7 +6,7 @@ Only a penalty on the weights belongs to no class.
 import dataclasses
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from floodingx_ext._monitor import foreign
@@ -40,18 +40,36 @@ class Outside:
     penalised: set[str]
     penalty_places: set[Place]
     has_reentrant_checkpoint: bool
+    refusal: ValueError | None = None
 
 
-def misplaced(shape: Sequence[int], size: int) -> ValueError:
-    return ValueError(
-        f"labels has {size} values, but the loss uses an output of shape {tuple(shape)}, whose "
-        "first dimension is not the batch's. The monitor needs one label for each row of the "
+def misplaced(shape: Sequence[int], labels: Sequence[int]) -> ValueError:
+    if len(labels) > 1:
+        return ValueError(
+            f"labels has the shape {tuple(labels)}, but the loss uses an output of shape "
+            f"{tuple(shape)}. With a label for each token, each output needs the dimensions of the "
+            "labels and at least one more. For one-hot labels, give each row's class, as from "
+            "argmax."
+        )
+    message = (
+        f"labels has {labels[0]} values, but the loss uses an output of shape {tuple(shape)}, "
+        "whose first dimension is not the batch's. The monitor needs one label for each row of the "
         "model's outputs. Let the model return them with the rows first, and with all tokens of "
         "each row, and pick or flatten them in the loss."
     )
+    if shape[0] == 2 * labels[0]:
+        message += (
+            " If the batch joins chosen and rejected texts, pass torch.cat([labels, labels])."
+        )
+    if shape[0] < labels[0]:
+        message += " If the model is called for each task, give each call and its backward a block."
+    return ValueError(message)
 
 
-def walk_outside(roots: Sequence[Place], forward: Forward) -> Outside:
+def walk_outside(
+    roots: Sequence[Place], forward: Forward, passed: Container[Place] = ()
+) -> Outside:
+    """The walk ends at each output, but for the ``passed`` ones, whose rows are not known."""
     found = Outside([], {(None, i): root for i, root in enumerate(roots)}, set(), set(), False)
     rebased, lost = forward.rebased(), {}
     pending = [(root, _Way(_Gradient.EVEN)) for root in roots]
@@ -68,7 +86,7 @@ def walk_outside(roots: Sequence[Place], forward: Forward) -> Outside:
                 "knows its rows. Change a copy instead, as in logits = logits / 2."
             )
         if output := forward.outputs.get(place):
-            if output.shape[0] == forward.size:
+            if place not in passed:
                 found.entries += [place] if place not in found.entries else []
                 continue
             way = way._replace(output=way.output or output.shape)
@@ -86,8 +104,7 @@ def walk_outside(roots: Sequence[Place], forward: Forward) -> Outside:
                 lost[name] = way
             else:
                 found.penalised.add(name)
-    if lost:
-        raise _refusal(lost, found, forward)
+    found.refusal = _refusal(lost, found, forward) if lost else None
     return found
 
 
@@ -127,7 +144,9 @@ def _refusal(lost: dict[str, _Way], found: Outside, forward: Forward) -> ValueEr
     if found.has_reentrant_checkpoint:
         return ValueError(foreign.REENTRANT_ADVICE)
     if shape := next((way.output for way in ways if way.output), None):
-        return ValueError(f"{misplaced(shape, forward.size)}{watched.advice_to_leave_out(lost)}")
+        return ValueError(
+            f"{misplaced(shape, forward.batch.shape)}{watched.advice_to_leave_out(lost)}"
+        )
     message = (
         f"The batch reaches {watched.listed(lost)} by a way that passes no output of the model "
         f"with {forward.size} rows, so the monitor cannot tell that gradient's classes. "

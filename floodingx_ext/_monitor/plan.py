@@ -1,90 +1,141 @@
 """Walks from the model's outputs to its parameters, to find those that can take the fast way.
 
-The graph is read anew before every measured backward pass, and none of its values is looked at. So
-no zero, mask or lucky permutation can hide that rows are mixed.
+The graph is read anew before every measured backward pass, and no values but those of indices are
+looked at. So no zero or lucky weight can hide that rows are mixed.
 """
 
 import dataclasses
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from typing import Any, TypeAlias
 
-from floodingx_ext._monitor import foreign
+from floodingx_ext._monitor import foreign, kernels, layers
+from floodingx_ext._monitor.collector import Key
+from floodingx_ext._monitor.forks import VIEWS, Fork, Keys, obstacle
 from floodingx_ext._monitor.forward import Forward
-from floodingx_ext._monitor.graph import LEAF, Place, kind_of
-from floodingx_ext._monitor.rules import KEEP_STRIDE, RULES, by_row, input_stride
-from floodingx_ext._monitor.taps import TAP_NODE
+from floodingx_ext._monitor.graph import LEAF, Place, Subgraph, kind_of, size_of
+from floodingx_ext._monitor.moves import Moves
+from floodingx_ext._monitor.rows import Layout
+from floodingx_ext._monitor.rules import KEEP_STRIDE, RULES, Rule, by_row, input_stride, node_names
+from floodingx_ext._monitor.taps import TAP_NODE, is_ordinary
 
-# A stride (see Note [Strides] in rows.py), or the reason why the rows are mixed.
-State: TypeAlias = int | str
+# How a gradient holds the rows (see Note [Layouts] in rows.py), or the reason why they are mixed.
+State: TypeAlias = Layout | str
+_REARRANGING = VIEWS | {*node_names("Index IndexSelect Gather")}
 
 
 @dataclasses.dataclass
 class Plan:
-    strides: dict[Any, int]  # of the taps that have work to do
-    fast: dict[str, int]  # with the number of their uses
+    taps: dict[Any, Layout]  # those that have work to do, in items
+    forks: dict[Any, Fork]
+    beneath: dict[Any, Keys]  # the nodes between the taps or forks and the parameters
+    uses: Counter[Key]  # how often each parameter and shared tensor is given parts
     slow: dict[str, str]  # with the reason
+    states: dict[Place, State]
+    has_guessed: bool  # see Moves
     has_reentrant_checkpoint: bool
+
+    @property
+    def fast(self) -> list[str]:
+        return [key for key in self.uses if isinstance(key, str)]
 
     def take_masked_passes(self, reason: str) -> None:
         self.slow = dict.fromkeys(self.fast, reason) | self.slow
-        self.fast, self.strides = {}, {}
+        self.taps, self.forks, self.beneath, self.uses = {}, {}, {}, Counter()
 
 
-def stride_of(entry: Place, forward: Forward, axis: int = 0) -> int:
-    return math.prod(forward.outputs[entry].shape[axis + 1 :])
-
-
-def make_plan(starts: Iterable[tuple[Place, State]], forward: Forward, distinct: int) -> Plan:
-    """``distinct`` is the number of rows to be told apart."""
-    return _Walk(forward, distinct).plan(list(starts))
+def make_plan(
+    entries: Iterable[tuple[Place, State]], forward: Forward, of_a_penalty: Collection[Place] = ()
+) -> Plan:
+    starts = list(entries)
+    if of_a_penalty:
+        inside = Subgraph(node for (node, _), _ in starts).nodes
+        shared = (own for own in of_a_penalty if own[0] in inside and kind_of(own[0]) != LEAF)
+        starts += [(place, "a penalty shares a tensor with the model") for place in shared]
+    return _Walk(forward).plan(starts)
 
 
 class _Walk:
-    def __init__(self, forward: Forward, distinct: int):
-        self._forward, self._distinct = forward, distinct
-        self._taps: dict[Any, list[State]] = defaultdict(list)
-        self._lookups: dict[Any, None] = {}  # the taps whose expansions take their parts
+    def __init__(self, forward: Forward):
+        self._forward, self._names = forward, forward.watched.names
+        self._moves = Moves(forward.batch)
+        self._states: dict[Place, State] = {}
+        self._taps: dict[Any, Layout] = {}
+        self._shared: dict[Any, dict[int, Place]] = defaultdict(dict)  # what each fork feeds
+        self._roots: set[Any] = set()  # the nodes of the shared tensors
         self._slow: dict[str, str] = {}
         self._has_reentrant_checkpoint = False
 
     def plan(self, starts: list[tuple[Place, State]]) -> Plan:
         self._walk(starts)
-        for lookup in filter(self._taps.__contains__, self._lookups):
-            self._taps[lookup].append("its result is both broadcast and used as it is")
-        strides, uses = {}, defaultdict[str, int](int)
-        for tap, states in self._taps.items():
-            state = _merged(states)
-            for name in tap.layer.names:
-                if isinstance(state, str):
-                    self._slow.setdefault(name, state)
-                else:
-                    uses[name] += 1
-                    strides[tap] = state
-        fast = {name: count for name, count in uses.items() if name not in self._slow}
-        return Plan(strides, fast, self._slow, self._has_reentrant_checkpoint)
+        graph = Subgraph(self._roots)
+        self._give_up_on_obstacles(graph)
+        leaves = self._fast_leaves(graph)
+        beneath = graph.leading_to(leaves)
+
+        def keys(sources: Iterable[tuple[int, Place]]) -> Keys:
+            wanted = ((at, own) for at, own in sources if own[0] in leaves or own[0] in beneath)
+            return {position: leaves.get(own[0], own) for position, own in wanted}
+
+        carried = {node: keys(_sources_of(node)) for node in beneath}
+        fed = ((node, keys(sources.items())) for node, sources in self._shared.items())
+        forks = {node: Fork(self._layouts_of(node), own) for node, own in fed if own}
+        uses = Counter(key for own in carried.values() for key in own.values())
+        uses.update(key for fork in forks.values() for key in fork.keys.values())
+        taps = {}
+        for tap, layout in self._taps.items():
+            for key in tap.layer.keys:
+                if key not in self._slow if type(key) is str else key[0] in beneath:
+                    uses[key] += 1
+                    taps[tap] = layout
+        flags = self._moves.has_guessed, self._has_reentrant_checkpoint
+        return Plan(taps, forks, carried, uses, self._slow, self._states, *flags)
+
+    def _fast_leaves(self, graph: Subgraph) -> dict[Any, str]:
+        named = ((node, self._names.get(key)) for key, node in graph.leaves().items())
+        return {node: name for node, name in named if name and name not in self._slow}
+
+    def _layouts_of(self, node: Any) -> dict[int, Layout]:
+        states = ((n, self._states.get((node, n))) for n in range(len(node._input_metadata)))
+        return {n: state for n, state in states if isinstance(state, Layout)}
+
+    def _give_up_on_obstacles(self, graph: Subgraph) -> None:
+        leaves = self._fast_leaves(graph)
+        beneath, mixed = graph.leading_to(leaves), list[tuple[Place, State]]()
+        mixed += [
+            ((own, 0), "it is no plain tensor") for own in leaves if not is_ordinary(own.variable)
+        ]
+        for node in beneath:
+            if layouts := self._layouts_of(node):
+                mixed += [((node, n), "it is both shared and used row by row") for n in layouts]
+            elif reason := obstacle(node):
+                mixed += [(source, reason) for source in node.next_functions]
+        for node, sources in self._shared.items():
+            wanted = [own for own in sources.values() if own[0] in leaves or own[0] in beneath]
+            if wanted and (reason := obstacle(node)):
+                mixed += [(source, reason) for source in wanted]
+        self._walk(mixed)
 
     def _walk(self, pending: list[tuple[Place, State]]) -> None:
-        names, seen = self._forward.watched.names, set()
+        states = self._states
         while pending:  # not by recursion: a graph may be thousands of nodes deep
             place, state = pending.pop()
-            node = place[0]
-            key = place, state if type(state) is int else None  # one reason is enough
-            if node is None or key in seen:
+            if (node := place[0]) is None:
                 continue
-            seen.add(key)
-            kind = type(node).__name__
-            if kind in KEEP_STRIDE:
-                pending.append((node.next_functions[0], state))
+            if (before := states.get(place)) is not None:
+                if isinstance(before, str) or (type(state) is Layout and state.agrees_with(before)):
+                    continue
+                state = state if type(state) is str else "its gradient holds the rows in two orders"
+            states[place], kind = state, type(node).__name__
+            if kind == LEAF:
+                if name := self._names.get(id(node.variable)):
+                    self._slow[name] = state if type(state) is str else "no known layer uses it"
             elif kind == TAP_NODE:
                 pending += self._through_tap(node, state)
-            elif kind != LEAF:
+            elif kind in KEEP_STRIDE and type((edge := node.next_functions[0])[0]).__name__ != LEAF:
+                pending.append((edge, state))
+            else:
                 pending += self._through(place, kind, state)
-            elif name := names.get(id(node.variable)):
-                self._slow.setdefault(
-                    name, state if type(state) is str else "no known layer uses it"
-                )
 
     def _through(self, place: Place, kind: str, state: State) -> list[tuple[Place, State]]:
         (node, output), forward = place, self._forward
@@ -93,49 +144,78 @@ class _Walk:
             if (edges := foreign.handed_on(node, output)) is not None:
                 return [(source, state) for _, source in edges]
             self._has_reentrant_checkpoint |= foreign.is_reentrant_checkpoint(node)
+            rule = foreign.rule_for(node, name, forward.watched.trust)
             # Also with one class, so that all ranks and steps meet the same refusal.
-            if (rule := foreign.rule_for(node, name, forward.watched.trust)) is None:
+            if rule is None and kernels.kernel_of(node) is None:
                 state = f"{name} may mix the rows of its gradient"
-        if isinstance(state, str) or self._distinct == 1:
+        if isinstance(state, str):
             return [(source, state) for source in node.next_functions]
         sources: list[tuple[Place, State]] = []
         for position, source in enumerate(node.next_functions):
-            if source[0] is not None:
-                stride = rule and input_stride(rule, node, output, position, state, self._distinct)
-                if rule is by_row and forward.provenance.is_of_weights(source[0]):
-                    stride = None
-                verb = "mixes" if rule else "may mix"
-                sources.append((source, stride or f"{kind} {verb} the rows of its gradient"))
+            if source[0] is None:
+                continue
+            is_leaf = type(source[0]).__name__ == LEAF
+            if not is_leaf and (own := self._layout_of_input(place, position, source, rule, state)):
+                sources.append((source, own))
+            elif self._is_shared(source[0]):
+                self._shared[node][position] = source
+                self._roots.add(source[0])
+            else:
+                verb = "mixes" if rule or node in forward.moves else "may mix"
+                sources.append((source, f"{kind} {verb} the rows of its gradient"))
         return sources
 
+    def _layout_of_input(
+        self, place: Place, position: int, source: Place, rule: Rule | None, layout: Layout
+    ) -> Layout | None:
+        (node, output), (rows, stride), forward = place, layout, self._forward
+        if forward.batch.distinct == 1:
+            return layout
+        if rule is by_row and forward.provenance.is_of_weights(source[0]):
+            return None
+        count = rows.distinct
+        if (
+            rule
+            and count > 1
+            and (own := input_stride(rule, node, output, position, stride, count))
+        ):
+            return layout if own == stride else Layout(rows, own)
+        kernel, move = kernels.kernel_of(node), forward.moves.get(node)
+        if kernel:
+            vectors = forward.vectors.get(node._sequence_nr(), [])
+            if kernel is kernels.PACKED_ATTENTION:
+                return kernels.through_packed_attention(node, output, source, vectors, layout)
+            move, position = kernels.move_of(node, kernel, vectors), position + 1
+        if move and (move.puts or not self._is_shared(source[0])):
+            return self._moves.through(move, position, size_of(*source), layout)
+        return layout if count == 1 and not self._is_shared(source[0]) else None
+
+    def _is_shared(self, node: Any) -> bool:
+        """Return whether a tensor is the same for all rows. The answer only chooses the way."""
+        while not (kind_of(node) == LEAF or self._forward.provenance.is_of_weights(node)):
+            if kind_of(node) not in _REARRANGING:
+                return kind_of(node) == TAP_NODE and isinstance(node.layer, layers.Embedding)
+            node = node.next_functions[0][0]
+        return True
+
     def _through_tap(self, tap: Any, state: State) -> list[tuple[Place, State]]:
-        layer, inner = tap.layer, state
-        if (lookup := layer.spreads) is not None:
-            if isinstance(state, str) or self._survives_expansion(tap, state):
-                return [(tap.next_functions[0], state)]
-            self._lookups[lookup] = None
-        if type(state) is int and self._distinct == 1:
-            state = layer.features
-        elif type(state) is int:
-            inner = state // layer.features * layer.input_features
-            if state % layer.features:
-                state = inner = "a layer mixes the rows of its gradient"
-        self._taps[tap].append(state)
-        shared = "it is changed before a layer uses it" if type(state) is int else state
-        return [
-            (source, inner if role == "input" else shared)
-            for role, source in zip(tap.roles, tap.next_functions, strict=True)
-            if role in ("input", "unwatched")
-        ]
-
-    def _survives_expansion(self, tap: Any, stride: int) -> bool:
-        """A lookup that has rows of its own takes its parts by itself."""
-        place = tap.next_functions[0]
-        return all(type(own) is int for _, own in self._through(place, kind_of(place[0]), stride))
+        layer = tap.layer
+        by_item = None if isinstance(state, str) else state.in_items(layer.features)
+        if by_item is None:
+            reason = state if isinstance(state, str) else "a layer mixes the rows of its gradient"
+            return [(source, reason) for source in tap.next_functions[1:]]
+        self._taps[tap] = by_item
+        sources: list[tuple[Place, State]] = []
+        if "input" in tap.roles:
+            sources.append((tap.next_functions[1], by_item.in_values(layer.input_features)))
+        for key in layer.keys:
+            if type(key) is tuple and self._is_shared(key[0]):
+                self._roots.add(key[0])
+            elif type(key) is tuple:
+                sources.append((key, "a layer's weight depends on the batch"))
+        return sources
 
 
-def _merged(states: Sequence[State]) -> State:
-    """Return what holds for the sum of the gradients that reach a tap."""
-    if reasons := [state for state in states if isinstance(state, str)]:
-        return reasons[0]
-    return states[0] if len(set(states)) == 1 else "its gradient holds the rows in two orders"
+def _sources_of(node: Any) -> list[tuple[int, Place]]:
+    """A tap without work hands its gradient to the layer's own node."""
+    return list(enumerate(node.next_functions))[: 1 if kind_of(node) == TAP_NODE else None]

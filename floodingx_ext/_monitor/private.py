@@ -22,6 +22,7 @@ def owners() -> list[tuple[Any, list[str]]]:
     # Reading a record off a Function that saved nothing raises in torch 2.11, hence its class.
     return [
         (torch.Tensor, ["_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks"]),
+        (torch, ["_grouped_mm"]),
         (torch.nn.Module(), ["_modules", "_parameters", "_buffers"]),
         (torch._C, ["DisableTorchFunction", "_DisableAutocast"]),
         (torch._C, ["_are_functorch_transforms_active", "_is_any_autocast_enabled"]),
@@ -30,7 +31,7 @@ def owners() -> list[tuple[Any, list[str]]]:
         (torch.overrides, ["_get_current_function_mode_stack"]),
         (torch.ops.aten.add_.Tensor, ["_schema"]),
         (importlib.import_module("torch.utils._python_dispatch"), ["TorchDispatchMode"]),
-        (sine.grad_fn, ["_input_metadata", "_sequence_nr", "_raw_saved_self"]),
+        (sine.grad_fn, ["_input_metadata", "_sequence_nr", "_raw_saved_self", "__call__"]),
         (getattr(sine.grad_fn, "_raw_saved_self", None), ["unpack_hook"]),
         (type(result.grad_fn), ["_forward_cls", "_raw_saved_tensors"]),
     ]

@@ -83,8 +83,8 @@ class Products:
                 self._sizes[device] = dots.new_zeros(len(self._titles), 2)
             titles = [self._titles[name] for name in names]
             self._present |= dict.fromkeys(titles)
-            places = [[self._groups[own] for own in titles], [self._numbers[n] for n in names]]
-            groups, numbers = to_device(torch.tensor(places, device="cpu"), device)
+            groups = _on_device(tuple(self._groups[own] for own in titles), device)
+            numbers = _on_device(tuple(self._numbers[name] for name in names), device)
             sizes = torch.stack([dots.sum((1, 2)), dots.diagonal(dim1=1, dim2=2).sum(1)], 1)
             self._dots[device].index_add_(0, groups, dots)
             self._sizes[device].index_add_(0, numbers, sizes)
@@ -102,6 +102,12 @@ class Products:
         dots = flat @ flat.T
         self._scaled.append((self._titles[name], torch.cat([dots, scales[None]])))
         self.add_dots([name], (dots * scales * scales[:, None])[None])
+
+
+@functools.lru_cache(maxsize=64)
+def _on_device(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+    """These are the same in most steps, so they are uploaded once."""
+    return to_device(torch.tensor(numbers, device="cpu"), device)
 
 
 def unscaled(dots: Tensor) -> Tensor:

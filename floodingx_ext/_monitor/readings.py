@@ -24,9 +24,11 @@ class _Unread(NamedTuple):
     products: list[tuple[Titles, Tensor]]
     checks: list[Check]
     counts: list[int] | None  # if the matrices are those of halves, the rows of each
+    loss_scales: list[Tensor]  # a GradScaler's, or none
 
     def tensors(self) -> list[Tensor]:
-        return [dots for _, dots in self.products] + [check.failures for check in self.checks]
+        failures = [check.failures for check in self.checks]
+        return [dots for _, dots in self.products] + failures + self.loss_scales
 
 
 class _Mean:
@@ -55,6 +57,7 @@ class Readings:
         self._failure: ValueError | None = None
         self._whole = _Mean()
         self._groups: dict[str, _Mean] = defaultdict(_Mean)
+        self._norms: dict[Label, _Mean] = defaultdict(_Mean)
         self._pairs: dict[Label, dict[Label, _Mean]] = defaultdict(lambda: defaultdict(_Mean))
 
     def add(
@@ -63,8 +66,13 @@ class Readings:
         products: list[tuple[Titles, Tensor]],
         checks: list[Check],
         counts: list[int] | None,
+        loss_scale: Tensor | None,
     ) -> None:
-        step = _Unread(labels, products if len({*labels} - {IGNORED}) > 1 else [], checks, counts)
+        products = products if len({*labels} - {IGNORED}) > 1 else []
+        scales = (
+            [loss_scale.to(products[0][1].dtype)] if products and loss_scale is not None else []
+        )
+        step = _Unread(labels, products, checks, counts, scales)
         self._unread.append(step)
         self._unread_bytes += sum(max(own.nbytes, _LEAST_BYTES) for own in step.tensors())
         self._unread_bytes += _LEAST_BYTES
@@ -88,6 +96,9 @@ class Readings:
         measured = (title for title in titles if title in self._groups)
         return metrics | {f"accordance/{title}": self._groups[title].value for title in measured}
 
+    def class_norms(self) -> dict[Label, float]:
+        return {label: self._norms[label].value for label in sorted(self._norms)}
+
     def class_pairs(self) -> tuple[Pairs, Pairs | None]:
         """Also return the standard errors, if the pairs are denoised."""
         self._read()
@@ -102,7 +113,7 @@ class Readings:
     def _read(self) -> None:
         unread, self._unread, self._unread_bytes = self._unread, [], 0
         on_host: Any = iter(to_host([tensor for step in unread for tensor in step.tensors()]))
-        for labels, products, checks, counts in unread:
+        for labels, products, checks, counts, scales in unread:
             kept = [place for place, label in enumerate(labels) if label != IGNORED]
             totals: dict[str | None, Tensor] = {}
             for (titles, _), dots in zip(products, on_host, strict=False):
@@ -110,18 +121,21 @@ class Readings:
                 for title in (None, *titles):
                     totals[title] = totals[title] + dots if title in totals else dots
             failed = [pair for pair in zip(checks, on_host, strict=False) if pair[1].any()]
+            scale = next(on_host).item() if scales else 1
             for check, failures in failed:
                 self._failure = self._failure or check.error(failures)
             if failed or not totals:
                 self.skipped += 1
                 continue
-            grams = torch.stack(list(totals.values()))[:, kept][:, :, kept]
+            grams = torch.stack(list(totals.values()))[:, kept][:, :, kept] / scale**2
             labels = [labels[place] for place in kept]
             classes, by_class = _joined(labels, grams) if counts else (labels, grams)
             if not (cosines := cosines_from(by_class)).isfinite().all():
                 self.skipped += 1
                 continue
             self._add_step(classes, list(totals), cosines)
+            for label, square in zip(classes, by_class[0].diagonal().tolist(), strict=True):
+                self._norms[label].add(math.sqrt(max(square, 0)))
             if self._denoiser and counts:
                 self._denoiser.add(labels, [counts[place] for place in kept], grams[0])
 

@@ -1,14 +1,14 @@
 """How each of torch's operations hands the rows of a gradient on to its inputs.
 
 A rule follows from the operation and its shapes alone. An operation that has no rule is taken to
-mix the rows, which costs time but never exactness. See Note [Strides] in rows.py.
+mix the rows, which costs time but never exactness. See Note [Layouts] in rows.py.
 """
 
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from floodingx_ext._monitor.graph import shape_of
+from floodingx_ext._monitor.graph import kind_of, shape_of
 
 
 class Edge(NamedTuple):
@@ -95,6 +95,18 @@ def _keeps_sequences_apart(edge: Edge) -> bool:
     return edge.axis == 1 and is_sequence and _is_time_first(edge.node)
 
 
+def _is_pooled(edge: Edge) -> bool:
+    """Global pooling in channels_last ends by changing the strides of its sizes of 1."""
+    node, (source, _) = edge.node, edge.node.next_functions[0]
+    rows, channels, *rest = shape_of(source, 0)
+    is_mean = kind_of(source) == "MeanBackward1" and node._saved_storage_offset is None
+    is_same = node._saved_size == (rows, channels, *rest) and node._saved_stride[:2] == (
+        channels,
+        1,
+    )
+    return is_mean and is_same and set(rest) == {1}
+
+
 batch_first = _first_input(lambda edge: edge.axis == 0)
 
 _RULES: list[tuple[Rule, str]] = [
@@ -135,6 +147,8 @@ _RULES: list[tuple[Rule, str]] = [
         _first_input(lambda edge: edge.axis == 1 or not edge.node._saved_training),
         "NativeBatchNorm CudnnBatchNorm",
     ),
+    (_first_input(_is_pooled), "AsStrided"),
+    (_first_input(lambda edge: edge.axis == 0 and edge.ndim == edge.result_ndim == 2), "GroupedMm"),
     (_first_input(_keeps_sequences_apart), "MkldnnRnnLayer CudnnRnn"),
 ]
 _SAME_ORDER = """
@@ -161,6 +175,8 @@ def input_stride(
         result, shape = shape_of(node, output), shape_of(*node.next_functions[position])
         if rule is _aligned and result == shape:
             return stride
+        # Any stride is true of an empty gradient. This one leads back to that of what was sliced.
+        result, shape = ([size or 1 for size in own] for own in (result, shape))
         step = 1
         for axis in reversed(range(len(result))):
             if stride % step == 0 and step * result[axis] % (stride * rows) == 0:
@@ -169,7 +185,7 @@ def input_stride(
                     return None
                 return stride // step * math.prod(shape[own + 1 :]) or None
             step *= result[axis]
-    # The attributes of a node are private, and a nested or empty tensor has no such strides.
-    except (AttributeError, IndexError, RuntimeError, TypeError, ZeroDivisionError):
+    # The attributes of a node are private, and a nested tensor has no such strides.
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
         pass
     return None

@@ -10,7 +10,7 @@ from floodingx_ext._accordance import Label
 from floodingx_ext._model import IGNORED
 from floodingx_ext._monitor.check import Check
 from floodingx_ext._monitor.products import Products, Titles, filled
-from floodingx_ext._monitor.rows import Rows
+from floodingx_ext._monitor.rows import Batch
 from floodingx_ext._utils import available_bytes, describe_bytes, to_device
 
 _BYTES_WORTH_A_CHECK = 256 << 20
@@ -24,10 +24,11 @@ class Step:
         self.passes = 0
         self.labels: list[Label] = []  # in the order of the matrices
         self.checks: list[Check] = []
-        self.batches: set[Rows] = set()
+        self.batches: set[Batch] = set()
         self._products = Products(titles)
         self._held: dict[Label, dict[str, Tensor | None]] = {}
         self._checks_applied = 0
+        self.loss_scale: Tensor | None = None  # a GradScaler's
 
     def counts(self) -> list[int]:
         """Return how many rows each of :attr:`labels` has."""

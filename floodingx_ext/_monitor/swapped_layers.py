@@ -1,4 +1,4 @@
-"""Layers whose forward pass Liger or transformers' Hub kernels have replaced by a Function.
+"""Layers whose forward pass Liger, apex or transformers' Hub kernels have replaced by a Function.
 
 A kernel does what its layer does, so the layer tells how it treats the rows.
 """
@@ -10,19 +10,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from floodingx_ext._monitor import layers
-from floodingx_ext._monitor.foreign import function_name, ligers_name
+from floodingx_ext._monitor.foreign import function_name
+from floodingx_ext._monitor.graph import Place, kind_of, place_of
+from floodingx_ext._monitor.kernels import kernel_of
 from floodingx_ext._monitor.provenance import operands_of
 from floodingx_ext._monitor.rules import Rule, by_token
 from floodingx_ext._monitor.taps import Taps
 
 # By the names under which transformers offers its layers to the Hub's kernels.
 _ACTIVATIONS = {"SiLU", "GeLU", "GeluTanh", "FastGELU", "QuickGELU", "NewGELU"}
-_BY_TOKEN = {"RMSNorm", "rotary_pos_emb", *_ACTIVATIONS}
-_NORMS: dict[str, Any] = {"RMSNorm": F.rms_norm, "LayerNorm": F.layer_norm}
+_BY_TOKEN = {"RMSNorm", "RMSNormZeroCentered", "rotary_pos_emb", *_ACTIVATIONS}
+_NORMS: dict[str, Any] = {
+    "RMSNorm": F.rms_norm,
+    "RMSNormZeroCentered": F.rms_norm,
+    "LayerNorm": F.layer_norm,
+}
 
 
 def may_be_swapped(module: torch.nn.Module) -> bool:
-    return "variance_epsilon" in vars(module) or _hub_name(module) in _BY_TOKEN
+    is_of_apex = type(module).__module__.startswith("apex.")
+    return is_of_apex or "variance_epsilon" in vars(module) or _hub_name(module) in _BY_TOKEN
 
 
 def _hub_name(module: torch.nn.Module) -> str | None:
@@ -37,13 +44,18 @@ def follow(module: Any, inputs: Any, result: Any, taps: Taps, rules: dict[Any, R
     if _hub_name(module) in _BY_TOKEN:
         rules.update(dict.fromkeys(_functions_between(given, result), by_token))
     node = result.grad_fn if isinstance(result, Tensor) else None
-    kind = ligers_name(node) or (function_name(node) and _hub_name(module))
+    kind = kernel.norm if (kernel := kernel_of(node)) else function_name(node) and _hub_name(module)
     if (normalise := _NORMS.get(kind or "")) is None:
         return None
     input, weight, bias = given[0], module.weight, getattr(module, "bias", None)
-    if "variance_epsilon" not in vars(module) or not _takes_only(node, input, weight, bias):
+    width, epsilon = input.shape[-1:], vars(module).get("variance_epsilon", vars(module).get("eps"))
+    if (
+        epsilon is None
+        or weight is None
+        or weight.shape != width
+        or not _takes_only(node, input, weight, bias)
+    ):
         return None
-    width, epsilon = input.shape[-1:], module.variance_epsilon
     layer = layers.Norm(width, width, lambda values: normalise(values, width, eps=epsilon))
     return taps.on_norm(layer, result, input, weight, bias)
 
@@ -63,5 +75,11 @@ def _functions_between(inputs: list[Tensor], result: Any) -> list[Any]:
 
 def _takes_only(node: Any, *tensors: Tensor | None) -> bool:
     needed = (tensor for tensor in tensors if tensor is not None and tensor.requires_grad)
-    edges = {torch.autograd.graph.get_gradient_edge(tensor)[:2] for tensor in needed}
-    return edges == {edge for edge in node.next_functions if edge[0] is not None}
+    edges = set(map(place_of, needed))
+    taken = (edge for edge in node.next_functions if edge[0] is not None)
+    return edges == {edge if edge in edges else _uncast(edge) for edge in taken}
+
+
+def _uncast(place: Place) -> Any:
+    """apex casts its arguments under autocast."""
+    return place[0].next_functions[0] if kind_of(place[0]) == "ToCopyBackward0" else place

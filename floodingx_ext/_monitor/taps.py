@@ -4,6 +4,9 @@ The call itself runs unchanged, and keeps its own graph. A tap that the plan giv
 its gradient to that graph, so every other use of autograd, to any order, is torch's own.
 """
 
+import copy
+import itertools
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from floodingx_ext._monitor import layers
+from floodingx_ext._monitor.collector import Key
+from floodingx_ext._monitor.graph import kind_of
 from floodingx_ext._monitor.layers import Layer
 
 Call = Callable[..., Any]
@@ -22,20 +27,23 @@ class _ClassTap(torch.autograd.Function):
     def forward(ctx: Any, layer: Layer, roles: list[str], *tensors: Tensor) -> Tensor:
         ctx.layer, ctx.roles, ctx.work = layer, roles, None
         ctx.set_materialize_grads(False)
-        if "input" in roles and "weight" in roles:
-            ctx.save_for_backward(tensors[1])
+        if (
+            "input" in roles and "weight" in roles
+        ):  # a checkpoint must be free to drop a made weight
+            ctx.save_for_backward(*tensors[1 : 3 if layer.weight is None else 2])
         return tensors[0].detach()  # not a view, which an in-place ReLU could not change
 
     @staticmethod
     def backward(ctx: Any, delta: Tensor | None) -> tuple[Tensor | None, ...]:
         results = {"result": delta}
-        if ctx.work is not None and delta is not None:
+        if ctx.work is not None and delta is not None and not ctx.work[0].is_paused:
             saved = ctx.saved_tensors  # checkpointing runs its layers again here, with their taps
             needs = dict(zip(ctx.roles, ctx.needs_input_grad[2:], strict=True))
-            into, stride = ctx.work
-            with into.lock, torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
-                input = saved[0] if saved else None
-                results = ctx.layer.backward(delta, input, needs, into, stride) or results
+            (into, layout), layer, input = ctx.work, ctx.layer, saved[0] if saved else None
+            if len(saved) > 1:
+                layer = copy.copy(layer)
+                layer.weight = saved[1]
+            results = into.run(layer.backward, delta, input, needs, into, layout) or results
         return None, None, *map(results.get, ctx.roles)
 
 
@@ -50,7 +58,7 @@ def beneath_taps(node: Any) -> Any:
     return node
 
 
-def _is_ordinary(tensor: object) -> bool:
+def is_ordinary(tensor: object) -> bool:
     return (
         isinstance(tensor, Tensor)
         and type(tensor) in (Tensor, torch.nn.Parameter)
@@ -65,39 +73,45 @@ class Taps:
 
     def __init__(self, names: Mapping[int, str]):
         self._names = names
+        self.loss_scale: Tensor | None = None  # a GradScaler's
 
     def _is_plain(self, parameter: Any) -> bool:
         """Beside an ordinary result, a parameter can only be odd by its class or its layout."""
         is_parameter = type(parameter) is torch.nn.Parameter
         if parameter is None or (is_parameter and parameter.layout == torch.strided):
             return True
-        return _is_ordinary(parameter)
+        return is_ordinary(parameter)
+
+    def _key_of(self, tensor: Any) -> Key:
+        node = getattr(tensor, "grad_fn", None)
+        return self._names.get(id(tensor), "") if node is None else (node, tensor.output_nr)
 
     def _can_tap(self, result: Any, input: Any, weight: Any, bias: Any = None) -> bool:
         return (
-            (id(weight) in self._names or id(bias) in self._names)
-            and _is_ordinary(result)
+            bool(self._key_of(weight) or self._key_of(bias))
+            and is_ordinary(result)
             and result.requires_grad
-            and (input is None or _is_ordinary(input))
+            and (input is None or is_ordinary(input))
             and self._is_plain(weight)
             and self._is_plain(bias)
         )
 
     def _tap(self, layer: Layer, result: Tensor, input: Any, weight: Any, bias: Any = None) -> Any:
-        layer.weight_name, layer.bias_name = (self._names.get(id(p), "") for p in (weight, bias))
-        layer.weight = weight if layer.weight_name else None
+        layer.weight_name, layer.bias_name = self._key_of(weight), self._key_of(bias)
+        layer.weight = weight if id(weight) in self._names else None
         roles, tensors = ["result"], [result]
-        for role, tensor in ("input", input), ("weight", weight), ("bias", bias):
+        keyed = ("weight", weight, layer.weight_name), ("bias", bias, layer.bias_name)
+        for role, tensor, key in ("input", input, True), *keyed:
             if tensor is not None:
-                roles.append(role if role == "input" or id(tensor) in self._names else "unwatched")
+                roles.append(role if key else "unwatched")
                 tensors.append(tensor)
         return _ClassTap.apply(layer, roles, *tensors)
 
     def _autocast(self, input: Any, weight: Any) -> Any:
         """Cast as autocast is about to, so that the tap saves no wider copy of the input."""
-        if not (torch._C._is_any_autocast_enabled() and id(weight) in self._names):
+        if not (torch._C._is_any_autocast_enabled() and self._key_of(weight)):
             return input
-        if _is_ordinary(input) and input.dtype == torch.float32:
+        if is_ordinary(input) and input.dtype == torch.float32:
             device = input.device.type
             if torch.is_autocast_enabled(device):
                 return input.to(torch.get_autocast_dtype(device))
@@ -123,6 +137,20 @@ class Taps:
         layer = layers.Linear(mat2.size(1), mat2.size(0), is_transposed=True)
         return self._tap(layer, result, mat1, mat2, input)
 
+    def experts(self, call: Call, input: Any, mat2: Any, offs: Any = None, **options: Any) -> Any:
+        result = call(input, mat2, offs, **options)
+        is_grouped = offs is not None and (input.ndim, mat2.ndim) == (2, 3)
+        if not is_grouped or any(own is not None for own in options.values()):
+            return result
+        # transformers keeps [experts, outputs, inputs], and its parts need never be whole.
+        weight: Any = mat2._base if kind_of(mat2.grad_fn) == "TransposeBackward0" else None
+        if not (id(weight) in self._names and weight.detach().mT.is_set_to(mat2)):
+            weight = mat2
+        if not self._can_tap(result, input, weight):
+            return result
+        layer = layers.Experts(mat2.size(2), mat2.size(1), weight is mat2, offs)
+        return self._tap(layer, result, input, weight)
+
     def convolution(
         self, call: Call, input: Any, weight: Any, bias: Any = None, *rest: Any, **options: Any
     ) -> Any:
@@ -138,7 +166,7 @@ class Taps:
         result = call(input, weight, **options)
         if options["scale_grad_by_freq"] or not self._can_tap(result, None, weight):
             return result
-        layer = layers.Embedding(input, weight.size(1), options["padding_idx"])
+        layer = layers.Embedding(input, weight, options["padding_idx"])
         return self._tap(layer, result, None, weight)
 
     def layer_norm(self, call: Call, input: Any, shape: Any, **options: Any) -> Any:
@@ -166,50 +194,40 @@ class Taps:
             return result
         return self._tap(layer, result, input, weight, bias)
 
-    def expand(self, call: Call, input: Any, *sizes: Any, **options: Any) -> Any:
-        return self._spread(input, call(input, *sizes, **options))
-
-    def elementwise(self, call: Call, input: Any, other: Any, *rest: Any, **options: Any) -> Any:
-        """Expand a parameter or lookup first: a broadcast adds up the rows of its gradient."""
-        if self._is_shared(other):
-            other = self._expanded(other, input)
-        elif self._is_shared(input) and not call.__name__.endswith("_"):
-            input = self._expanded(input, other)
+    def multiply(self, call: Call, input: Any, other: Any, *rest: Any, **options: Any) -> Any:
+        """Expand a shared factor first, so that its fork needs nothing that a checkpoint holds."""
+        if isinstance(input, Tensor) and isinstance(other, Tensor):
+            if other.ndim == 0 and input.ndim < 2 and _is_called_by_a_scaler():
+                self.loss_scale = other.clone()
+            elif self._is_spread(other, input):
+                other = _expanded(other, input)
+            elif self._is_spread(input, other) and not call.__name__.endswith("_"):
+                input = _expanded(input, other)
         return call(input, other, *rest, **options)
 
-    def _is_shared(self, tensor: Any) -> bool:
-        return id(tensor) in self._names or _lookup_of(tensor) is not None
-
-    def _expanded(self, shared: Tensor, beside: Any) -> Any:
+    def _is_spread(self, shared: Tensor, beside: Tensor) -> bool:
         # A 0-d tensor takes no part in type promotion, but its expansion would.
-        if not (shared.ndim and _is_ordinary(beside)) or shared.shape == beside.shape:
-            return shared
-        expanded = torch.broadcast_tensors(shared.detach(), beside.detach())[0]
-        if expanded.shape == shared.shape:
-            return shared
-        # Autograd adds up the gradient before it rounds that to a narrower parameter.
-        wide = shared.to(torch.promote_types(shared.dtype, beside.dtype))
-        return self._spread(shared, wide.expand(expanded.shape))
-
-    def _spread(self, shared: Tensor, expanded: Tensor) -> Any:
-        if (lookup := _lookup_of(shared)) is not None:
-            is_whole = expanded.size(-1) == shared.size(-1)
-            if is_whole and self._can_tap(expanded, None, lookup.weight):
-                ids = lookup.ids.expand(expanded.shape[:-1])
-                layer = layers.Embedding(ids, lookup.features, lookup.padding)
-                layer.spreads = shared.grad_fn
-                return self._tap(layer, expanded, None, lookup.weight)
-        elif self._can_tap(expanded, None, None, shared):
-            ones = next((i for i, size in enumerate(shared.shape) if size > 1), shared.ndim)
-            own = shared.shape[ones:]
-            item = expanded.shape[expanded.ndim - len(own) :]
-            return self._tap(Layer(item, own, 0), expanded, None, None, shared)
-        return expanded
+        if not (
+            shared.requires_grad and shared.ndim and is_ordinary(shared) and is_ordinary(beside)
+        ):
+            return False
+        if id(shared) in self._names:
+            return shared.shape != beside.shape
+        is_one_line = shared.ndim == beside.ndim and shared.size(0) == 1 < beside.size(0)
+        return not shared.is_leaf and (shared.ndim < beside.ndim or is_one_line)
 
 
-def _lookup_of(tensor: Any) -> layers.Embedding | None:
-    layer = getattr(getattr(tensor, "grad_fn", None), "layer", None)
-    return layer if isinstance(layer, layers.Embedding) and layer.spreads is None else None
+def _expanded(shared: Tensor, beside: Tensor) -> Tensor:
+    shape = torch.broadcast_tensors(shared.detach(), beside.detach())[0].shape
+    # Autograd adds up the gradient before it rounds that to a narrower tensor.
+    return shared.to(torch.promote_types(shared.dtype, beside.dtype)).expand(shape)
+
+
+def _is_called_by_a_scaler() -> bool:
+    """Nothing in the graph tells a GradScaler's factor from a weight of the loss."""
+    frames = (frame for frame, _ in itertools.islice(traceback.walk_stack(None), 8))
+    scaling = (frame for frame in frames if frame.f_code.co_name in ("scale", "apply_scale"))
+    return any("grad_scaler" in frame.f_globals.get("__name__", "") for frame in scaling)
 
 
 def _is_affine(weight: Tensor, bias: Tensor | None, outputs: int) -> bool:
@@ -218,14 +236,13 @@ def _is_affine(weight: Tensor, bias: Tensor | None, outputs: int) -> bool:
 
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
-_ELEMENTWISE = (Tensor.add, Tensor.add_, Tensor.mul, Tensor.mul_, torch.add, torch.mul)
 TAPPED: dict[Any, Call] = {
     F.linear: Taps.linear,
     torch.addmm: Taps.addmm,
     F.embedding: Taps.embedding,
-    Tensor.expand: Taps.expand,
+    getattr(torch, "_grouped_mm", None): Taps.experts,  # a monitor checks that it is there
     **dict.fromkeys((*_CONVOLUTIONS, *_TRANSPOSED), Taps.convolution),
     **dict.fromkeys((F.layer_norm, F.rms_norm), Taps.layer_norm),
     **dict.fromkeys((F.batch_norm, F.group_norm, F.instance_norm), Taps.channel_norm),
-    **dict.fromkeys(_ELEMENTWISE, Taps.elementwise),
+    **dict.fromkeys((Tensor.mul, Tensor.mul_, torch.mul), Taps.multiply),
 }

@@ -32,15 +32,27 @@ class Contents(NamedTuple):
 
 
 class Watched:
+    """``sharded`` holds the modules of FSDP2 by their names."""
+
     def __init__(
         self,
         model: torch.nn.Module,
         contents: Contents,
         parameters: Mapping[str, Tensor],
         trust: Mapping[str, str],
+        sharded: Mapping[str, torch.nn.Module],
     ):
-        self.model, self.contents, self.parameters, self.trust = model, contents, parameters, trust
+        self.model, self.contents, self.trust, self.sharded = model, contents, trust, sharded
+        self.parameters = dict(parameters)
         self.names = {id(parameter): name for name, parameter in parameters.items()}
+
+    def adopt(self, name: str, parameter: Tensor) -> None:
+        """Let a new parameter stand for the one that had this name when the step began."""
+        if id(parameter) not in self.contents.parameters:
+            self.contents.parameters[id(parameter)] = parameter.requires_grad
+            if name in self.parameters:
+                self.names.pop(id(self.parameters[name]))
+                self.parameters[name], self.names[id(parameter)] = parameter, name
 
     def among(self, ids: Collection[int]) -> list[str]:
         return [name for key, name in self.names.items() if key in ids]

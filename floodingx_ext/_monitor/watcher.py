@@ -12,16 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from floodingx_ext._monitor import swapped_layers
+from floodingx_ext._monitor import fsdp, swapped_layers
 from floodingx_ext._monitor.backward import BackwardPass
 from floodingx_ext._monitor.calls import ModuleCalls
 from floodingx_ext._monitor.eager import eager
 from floodingx_ext._monitor.forward import Forward
-from floodingx_ext._monitor.graph import Subgraph, kind_of, place_of
+from floodingx_ext._monitor.graph import Subgraph, place_of
+from floodingx_ext._monitor.indexing import INDEXED, Indexing
 from floodingx_ext._monitor.measurement import Measurement
 from floodingx_ext._monitor.private import is_transformed
-from floodingx_ext._monitor.rows import Rows
-from floodingx_ext._monitor.rules import batch_first
+from floodingx_ext._monitor.provenance import operands_of
+from floodingx_ext._monitor.rows import Batch
 from floodingx_ext._monitor.step import Step
 from floodingx_ext._monitor.taps import TAPPED, Call, Taps, beneath_taps
 from floodingx_ext._monitor.watched import Watched
@@ -48,19 +49,18 @@ class Watcher(TorchFunctionMode):
     def __init__(
         self,
         watched: Watched,
-        rows: Rows,
-        batch: list[Tensor],
+        batch: Batch,
+        labels: list[Tensor],
         step_for: Callable[[], Step | None],
         after_backward: Callable[[BackwardPass | None], None],
     ):
-        self._watched, self._rows = watched, rows
+        self._watched = watched
         self._step_for, self._after_backward = step_for, after_backward
-        self._forward = Forward(watched, rows.size)
-        self._forward.note_batch(batch)
-        self._taps = Taps(watched.names)
+        self._forward = Forward(watched, batch)
+        self._forward.note_batch(labels)
+        self._taps, self._indexing = Taps(watched.names), Indexing(self._forward)
         self._calls = ModuleCalls(watched, self, self._note_call, self._after_module)
-        self._ranges: dict[int, tuple[Tensor, int]] = {}
-        self._next_node = 0
+        self._next_node = self._after_unseen = 0
         self._measurement: Measurement | None = None
         self._is_in_backward = self._has_seen_backward = False
 
@@ -75,13 +75,14 @@ class Watcher(TorchFunctionMode):
         self._next_node = torch.autograd._get_sequence_nr()
         try:
             with eager(), self._calls.watched(), self, contextlib.ExitStack() as stack:
+                stack.enter_context(fsdp.gathered_parameters_watched(self._watched))
                 stack.callback(self._calls.show_mode_again)  # after an interrupt
                 yield
         except BaseException:
             self._has_seen_backward = True  # so that the loop can take this step without us
             raise
         finally:  # the hooks tie this object into cycles, which would keep the tensors for a while
-            del self._forward, self._ranges
+            del self._forward, self._indexing
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -90,7 +91,9 @@ class Watcher(TorchFunctionMode):
         forward = self._forward
         if (first := torch.autograd._get_sequence_nr()) != self._next_node:
             forward.made_unseen.append(range(self._next_node, first))
-            self._next_node = first
+            self._next_node = self._after_unseen = first
+        if not torch.is_grad_enabled() and first == self._after_unseen:  # as inside a Function
+            forward.note_operands(first - 1, operands_of(args, kwargs))
         result = self._call(func, args, kwargs)
         self._next_node = torch.autograd._get_sequence_nr()
         forward.provenance.follow(func, args, kwargs, result)
@@ -101,6 +104,8 @@ class Watcher(TorchFunctionMode):
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         if (tapping := TAPPED.get(func)) and not is_transformed():
             return tapping(self._taps, func, *args, **kwargs)
+        if (noting := INDEXED.get(func)) and not self._is_in_backward:
+            return noting(self._indexing, func, *args, **kwargs)
         if handler := _HANDLERS.get(func):
             return handler(self, func, *args, **kwargs)
         return func(*args, **kwargs)
@@ -130,51 +135,9 @@ class Watcher(TorchFunctionMode):
         with self:
             return _without_dispatch(call)(*args, **kwargs)
 
-    def _arange(self, call: Call, *args: Any, **kwargs: Any) -> Any:
-        result = call(*args, **kwargs)
-        is_count = len(args) == 1 and "step" not in kwargs and "end" not in kwargs
-        if is_count and result.dtype == torch.int64 and not result.is_inference():
-            self._ranges[id(result)] = result, result._version
-        return result
-
-    def _index(self, call: Call, tensor: Tensor, index: Any) -> Any:
-        result = call(tensor, index)
-        if self._takes_a_place_of_each_row(index) and kind_of(result.grad_fn) == "IndexBackward0":
-            self._forward.rules[result.grad_fn] = batch_first
-        else:
-            self._forward.gathers.note_index(tensor, index, result)
-        return result
-
-    def _takes_a_place_of_each_row(self, index: Any) -> bool:
-        """Recognise ``x[torch.arange(n), places]``, by which decoders take a row's last token."""
-        if not (type(index) is tuple and len(index) == 2 and id(index[0]) in self._ranges):
-            return False
-        (counting, version), places = self._ranges[id(index[0])], index[1]
-        is_aligned = isinstance(places, Tensor) and places.shape == counting.shape
-        return is_aligned and places.dtype != torch.bool and counting._version == version
-
-    def _index_select(self, call: Call, input: Tensor, dim: Any, index: Tensor, **rest: Any) -> Any:
-        result = call(input, dim, index, **rest)
-        if input.ndim and dim in (0, -input.ndim):
-            self._forward.gathers.note_index(input, index, result)
-        return result
-
-    def _masked_select(self, call: Call, input: Tensor, mask: Tensor, **rest: Any) -> Any:
-        result = call(input, mask, **rest)
-        if input.ndim and len(result) == self._rows.size:
-            whole, mask = torch.broadcast_tensors(input.detach(), mask)
-            if whole.shape == input.shape:
-                self._forward.gathers.note_index(input, mask, result)
-        return result
-
-    def _cat(self, call: Call, tensors: Any, *rest: Any, **options: Any) -> Any:
-        result = call(tensors, *rest, **options)
-        self._forward.gathers.note_pieces(tensors, result)
-        return result
-
     def _register_hook(self, call: Call, tensor: Tensor, hook: Call) -> Any:
         handle = call(tensor, hook)
-        if tensor.grad_fn is not None and tensor._backward_hooks:
+        if tensor.grad_fn is not None and tensor._backward_hooks and not fsdp.is_its_hook(hook):
             self._forward.hooked[place_of(tensor)] = tensor._backward_hooks
         return handle
 
@@ -211,14 +174,15 @@ class Watcher(TorchFunctionMode):
         if self._is_in_backward:
             self._refuse_inner_backward(losses)
             return run()
-        own = BackwardPass(self._forward, self._rows, losses, options)
-        if not (own.plan.fast or own.plan.slow):
+        own = BackwardPass(self._forward, losses, options)
+        if not (own.plan.uses or own.plan.slow):
             with own.hidden_gradients_refused():
                 return run()
         self._has_seen_backward = True
         if (step := self._step_for()) is None:
             run()
             return self._after_backward(None)
+        step.loss_scale = self._taps.loss_scale
         is_listed = isinstance(grad_tensors, (list, tuple))
         seeds = grad_tensors if is_listed else [grad_tensors] * len(losses)
         self._measurement = Measurement(own, step, self._refuse_unseen_backward)
@@ -244,12 +208,6 @@ class Watcher(TorchFunctionMode):
 
 _HANDLERS: dict[Any, Call] = {
     F.multi_head_attention_forward: Watcher._look_inside,
-    torch.arange: Watcher._arange,
-    torch.cat: Watcher._cat,
-    Tensor.__getitem__: Watcher._index,
-    **dict.fromkeys((torch.index_select, Tensor.index_select), Watcher._index_select),
-    **dict.fromkeys((torch.gather, Tensor.gather), Watcher._index_select),
-    **dict.fromkeys((torch.masked_select, Tensor.masked_select), Watcher._masked_select),
     Tensor.register_hook: Watcher._register_hook,
     Tensor.grad_fn.__get__: Watcher._grad_fn,  # type: ignore[union-attr]
     Tensor.retain_grad: Watcher._retain_grad,

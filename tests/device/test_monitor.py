@@ -9,6 +9,7 @@ from torch import nn
 
 from floodingx_ext import AccordanceMonitor
 from floodingx_ext._monitor import outer_products
+from floodingx_ext._monitor.operators import each_operator
 from tests import standin
 from tests.models import make_bert
 from tests.monitor.helpers import Net, masked_gradients, mean_cosine
@@ -73,6 +74,62 @@ def test_a_step_gives_the_definition_and_never_waits(device, monkeypatch, kind, 
     grads = [[p.grad.cpu() for p in own.parameters()] for own in (on_device, model)]
     rounding = {} if standin.DEVICE else {"rtol": 1e-4, "atol": 1e-4}  # a GPU adds in other orders
     torch.testing.assert_close(*grads, **rounding)
+
+
+def test_a_step_uploads_one_value_for_each_row(device):
+    model, ids, uploaded = make_bert().to(device), torch.randint(20, (6, 5)).to(device), []
+    monitor = AccordanceMonitor(model)
+
+    def note(operator, args, kwargs):
+        result = operator(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and not result.is_cpu:
+            uploaded.extend(own.numel() for own in args if getattr(own, "is_cpu", 0) and own.ndim)
+        return result
+
+    for _ in range(2):
+        uploaded.clear()
+        model.zero_grad()
+        with each_operator(note), monitor(LABELS):
+            model(ids).logits.square().sum().backward()
+    assert uploaded == [len(LABELS)]
+
+
+def test_cudnn_is_shown_only_powers_of_two_while_it_tunes_itself(device, monkeypatch):
+    if device.type != "cuda":
+        pytest.skip("this needs CUDA")
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(outer_products, "_COST_OF_A_PART", -1e9)
+    model, x, sizes = cnn(is_coupled=False), torch.randn(6, 1, 3, 3), set()
+    monitor = AccordanceMonitor(on_device := copy.deepcopy(model).to(device))
+
+    def note(operator, args, kwargs):
+        if operator is torch.ops.aten.convolution_backward.default:
+            sizes.add(len(args[0]))
+        return operator(*args, **kwargs)
+
+    with each_operator(note), monitor(LABELS):
+        on_device(x.to(device)).sin().sum().backward()
+    logits = model(x)
+    expected = mean_cosine(masked_gradients(model, [logits], logits.sin().sum(), LABELS))
+    assert monitor.metrics()["accordance"] == pytest.approx(expected, abs=1e-5)
+    assert sizes - {len(x)} == {1, 2}
+
+
+def test_gathered_tokens_keep_their_rows(device):
+    def forward(m, x, tokens):
+        lines = m.first(x).flatten(0, 1)
+        return lines.index_add(0, tokens, m.expert(lines[tokens]) * (1 + m.scale)).view_as(x)
+
+    model = Net(forward, first=nn.Linear(3, 3), expert=nn.Linear(3, 3), scale=torch.ones(3)).float()
+    x, tokens = torch.randn(6, 2, 3), torch.tensor([7, 0, 3, 10, 11])
+    monitor = AccordanceMonitor(on_device := copy.deepcopy(model).to(device))
+    with monitor(LABELS):
+        on_device(x.to(device), tokens.to(device)).sin().sum().backward()
+    result = model(x, tokens)
+    expected = mean_cosine(masked_gradients(model, [result], result.sin().sum(), LABELS))
+    assert monitor.metrics()["accordance"] == pytest.approx(expected, abs=1e-5)
+    assert "masked" not in monitor.explain()
 
 
 def test_a_failed_check_waits_for_metrics_and_is_never_reported(device):

@@ -6,6 +6,7 @@
 import collections
 import random
 import sys
+import warnings
 
 import torch
 import torch.nn.functional as F
@@ -50,6 +51,7 @@ plainly(
     lambda x: x.clone().index_fill_(1, torch.tensor([0]), 0.5),
     lambda x: (y := x * 1, y[:, 0].mul_(2))[0],
     lambda x: x + x[torch.arange(len(x)), x[..., 0].argmax(1)][:, None],
+    lambda x: torch.cat([x.sin(), x[..., :0]], -1),
     lambda x: x - x.mean(0),
     lambda x: x.softmax(0),
     lambda x: 0.7 * x + 0.3 * x[torch.randperm(len(x))],
@@ -120,6 +122,68 @@ def bare_parameter(case):
     own = case.add(nn.ParameterList([torch.randn(case.random.choice(shapes))]))
     uses = [lambda x: x * own[0], lambda x: own[0] + x, lambda x: x * (1 + own[0])]
     return case.random.choice(uses)
+
+
+@stage
+def derived_weight(case):
+    own = case.add(nn.ParameterList([torch.randn(case.width, case.width), torch.randn(case.width)]))
+    uses = [
+        lambda x: x @ own[0].sin(),
+        lambda x: F.linear(x, own[0] * own[1], own[0][0]),
+        lambda x: F.layer_norm(x, [case.width], 1 + own[1]) / own[0].exp().sum(0),
+        lambda x: x * (w := own[1].tanh()) + F.linear(x, own[0], w),
+        lambda x: x + own[0][case.ids % case.width],
+        lambda x: x + own[0].sin()[case.ids % case.width],
+    ]
+    return case.random.choice(uses)
+
+
+@stage
+def experts(case):
+    router, count = case.add(nn.Linear(case.width, 3)), case.random.randint(1, 2)
+    modules = [case.add(nn.Linear(case.width, case.width)) for _ in range(3)]
+    is_time_first, way = case.random.random() < 0.3, case.random.randrange(4)
+
+    def forward(x):
+        x = x.transpose(0, 1) if is_time_first else x
+        lines = x.flatten(0, 1)
+        weights, chosen = router(lines).softmax(-1).topk(count)
+        total = torch.zeros_like(lines)
+        for number, module in enumerate(modules):
+            tokens, ranks = (chosen == number).nonzero(as_tuple=True)
+            result = module(lines[tokens]) * weights[tokens, ranks, None]
+            if way == 0:
+                total.index_add_(0, tokens, result)
+            elif way == 1:
+                total[tokens] += result
+            else:  # these mix the rows for most batches, but not for all
+                total = total.index_add(
+                    0, *((tokens.flip(0), result) if way == 2 else (tokens, result.cumsum(0)))
+                )
+        return total.view_as(x).transpose(0, 1) if is_time_first else total.view_as(x)
+
+    return forward
+
+
+@stage
+def on_gathered_tokens(case):
+    module = case.add(case.random.choice([nn.Linear(case.width, case.width), nn.PReLU()]))
+    order, way = torch.randperm(case.rows * case.tokens), case.random.randrange(3)
+
+    def forward(x):
+        lines = module(x.flatten(0, 1)[order])
+        if way == 0:
+            return lines[order.argsort()].view_as(x)
+        return (
+            torch.empty_like(lines)
+            .index_copy_(0, order if way == 1 else order.roll(1), lines)
+            .view_as(x)
+        )
+
+    return forward
+
+
+stage(derived_weight, experts, on_gathered_tokens)
 
 
 @stage
@@ -267,6 +331,13 @@ def masked_tokens(case):
 
 
 @output
+def lines_that_go_on(case):
+    """Its lines are tokens, as a router's are. The model's forward pass uses them further."""
+    case.may_be_refused = True
+    return lambda x: (x.flatten(0, 1).sin(), case.every_row.repeat_interleave(case.tokens))
+
+
+@output
 def mean_of_units(case):
     head = case.add(nn.Linear(case.width, case.random.choice([case.rows, 2])))
     case.must_be_refused = True
@@ -331,6 +402,8 @@ class Case(nn.Module):
                 outputs.append(self.further[place](x))
                 if self.output_hook:
                     outputs[-1][0].register_hook(self.output_hook)
+                if outputs[-1][0].shape == x.flatten(0, 1).shape:
+                    x = x + outputs[-1][0].view_as(x)
             if place < len(self.stages):
                 operation, is_residual = self.stages[place]
                 x = (x + operation(x) if is_residual else operation(x)).tanh()
@@ -408,7 +481,9 @@ def try_seed(seed):
         kept = [[*gradient.values()] for gradient in monitor.grads]
         shaped = [p for p in case.parameters() if p.requires_grad]
         flat = reference.flatten([*kept, shaped])[:-1]
-        torch.testing.assert_close(flat, expected, rtol=1e-8, atol=1e-9)
+        # A false promise is noticed only by the check, and so only beyond the check's tolerance.
+        is_false = case.trust.get("Overwriting") == "repeatable"
+        torch.testing.assert_close(flat, expected, rtol=1e-8, atol=1e-7 if is_false else 1e-9)
     assert monitor.metrics()["measured_steps"] == 1
     if expected.norm(dim=1).min() > 1e-7:
         pairs = [list(row.values()) for row in monitor.class_pairs.values()]
@@ -418,6 +493,7 @@ def try_seed(seed):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "The monitor takes")
     outcomes = collections.Counter()
     for seed in range(*map(int, sys.argv[1:])):
         try:

@@ -15,16 +15,16 @@ from tests import reference
 from tests.models import assert_same_grads
 
 
-def masked_gradients(model, outputs, loss, labels, patterns=None):
+def masked_gradients(model, outputs, loss, labels, patterns=None, labels_of_lines=None):
     """One list for each sorted class. No output may be computed from another."""
     outer = torch.autograd.grad(loss, outputs, retain_graph=True)
     parameters = list(watched_parameters(model, patterns).values())
     labels = torch.as_tensor(labels).cpu()
     found = []
-    for label in sorted(set(labels.tolist()) - {-100}):
+    for label in sorted(set(labels.flatten().tolist()) - {-100}):
         seeds = [whole.clone() for whole in outer]
-        for seed in seeds:
-            seed[(labels != label).to(seed.device)] = 0
+        for seed, own in zip(seeds, labels_of_lines or itertools.repeat(labels), strict=False):
+            seed[(own != label).to(seed.device)] = 0
         found.append(
             torch.autograd.grad(
                 outputs, parameters, seeds, retain_graph=True, materialize_grads=True
@@ -47,13 +47,13 @@ def classify(*inputs, labels):
 
 def check(model, run, labels, *, slow=(), tolerance=1e-10, reference_run=None, **options):
     """``run(model)`` returns the outputs and the loss. ``slow`` holds prefixes, or is None."""
-    patterns = options.get("parameters")
+    patterns, of_lines = options.get("parameters"), options.pop("labels_of_lines", None)
     plain, masked = copy.deepcopy(model), copy.deepcopy(model)
     torch.manual_seed(1)
     run(plain)[1].backward()
     next_number = torch.rand(())
     torch.manual_seed(1)
-    expected = masked_gradients(masked, *(reference_run or run)(masked), labels, patterns)
+    expected = masked_gradients(masked, *(reference_run or run)(masked), labels, patterns, of_lines)
     names = list(watched_parameters(model, patterns))
     for keeps in (False, True):
         watched = copy.deepcopy(model)

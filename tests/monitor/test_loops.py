@@ -76,6 +76,22 @@ def test_kept_gradients_feed_the_other_functions():
     assert tracker.compute() == near(reference.accordance(flat, [0, 1, 2, 1, 0, 2], "aaabcc"))
 
 
+@pytest.mark.parametrize("options", [{}, {"denoise": True}])
+def test_each_class_has_its_norm_without_the_scalers_factor(options):
+    model, scaler, norms = make_model(), torch.amp.GradScaler("cpu", growth_interval=1), []
+    monitor, optimizer = AccordanceMonitor(model, **options), torch.optim.SGD(model.parameters())
+    for weight in torch.tensor([1.0, 3.0, 2.0]):  # a weight of the loss looks just like that factor
+        batch = make_batch(LABELS)
+        norms.append(weight * reference.flatten(class_gradients_of(model, batch)).norm(dim=1))
+        optimizer.zero_grad()
+        with monitor(LABELS):
+            scaler.scale(loss_of(model)(batch) * weight).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    monitor.metrics()
+    assert monitor.class_norms == near(dict(enumerate(torch.stack(norms).mean(0).tolist())))
+
+
 def test_labels_may_be_any_groups_and_parameters_any_part():
     model, (x, y) = make_model(), make_batch(LABELS)
     monitor = AccordanceMonitor(model, parameters="3")
@@ -516,7 +532,7 @@ def test_bad_arguments(monkeypatch):
     monitor = AccordanceMonitor(model)
     with pytest.raises(ValueError, match="keep_gradients=True"):
         _ = monitor.grads
-    with pytest.raises(TypeError, match=r"labels\[0\].*argmax"), monitor(torch.eye(3)):
+    with pytest.raises(TypeError, match=r"labels\[0\].*argmax"), monitor(torch.eye(3) / 2):
         pass
     with pytest.raises(RuntimeError, match="nest"), monitor(LABELS), monitor(LABELS):
         pass

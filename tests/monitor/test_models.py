@@ -1,11 +1,14 @@
 """Well-known architectures in training mode, against separate masked passes in float64."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.monitor.helpers import Net, check, classify
+from floodingx_ext._monitor import collector
+from tests.monitor.helpers import Net, check, classify, slow_names
 
 LABELS = torch.tensor([2, 0, 1, 0, 2, 2])
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_labels": 3}
@@ -74,6 +77,77 @@ def test_lora_whose_adapters_start_at_zero():
     )
 
 
+def decoder(family, **options):
+    transformers = pytest.importorskip("transformers")
+    sizes = {**TEXT, "num_key_value_heads": 1, "initializer_range": 0.2, **options}
+    config = getattr(transformers, f"{family}Config")(**sizes)
+    return getattr(transformers, f"{family}ForCausalLM")(config).train()
+
+
+def predicting(**inputs):
+    def run(model):
+        output = model(**inputs, labels=inputs["input_ids"])
+        return [output.logits], output.loss
+
+    return run
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("family", ["Gemma2", "Phi3", "Qwen3"])
+def test_decoders_take_the_fast_way(family, checkpoints):
+    model = decoder(family, head_dim=8, use_cache=False)
+    if checkpoints:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    check(model, predicting(**texts()), LABELS, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("variant", ["default", "eager", "checkpoints", "small blocks"])
+def test_mixtral_with_its_balancing_loss_takes_the_fast_way(variant, monkeypatch):
+    options = {"experts_implementation": "eager"} if variant == "eager" else {}
+    model = decoder("Mixtral", router_aux_loss_coef=1.0, use_cache=False, **options)
+    if variant == "checkpoints":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if variant == "small blocks":
+        monkeypatch.setattr(collector, "_BLOCK_BYTES_ON_CPU", 1)
+    inputs = texts()
+
+    def run(model):
+        output = model(**inputs, labels=inputs["input_ids"], output_router_logits=True)
+        return [], output.loss
+
+    def with_copies(model):
+        """The routers' logits feed the model's own, so the loss gets copies of them."""
+        output = model(**inputs, output_router_logits=True)
+        copies = tuple(logits.clone() for logits in output.router_logits)
+        balance = sys.modules[type(model).__module__].load_balancing_loss_func
+        loss = model.loss_function(output.logits, inputs["input_ids"], 50)
+        return [output.logits, *copies], loss + balance(copies, 8, 2, inputs["attention_mask"])
+
+    of_lines = [LABELS, *[LABELS.repeat_interleave(6)] * 2]
+    check(model, run, LABELS, reference_run=with_copies, labels_of_lines=of_lines, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["DoRA", "4 bits", "8 bits"])
+def test_dora_and_qlora_take_the_fast_way(kind):
+    peft, model = pytest.importorskip("peft"), decoder("Llama")
+    if kind != "DoRA":
+        bnb = pytest.importorskip("bitsandbytes")
+        for mlp in (layer.mlp for layer in model.model.layers):
+            if kind == "4 bits":
+                quantised = bnb.nn.Linear4bit(16, 24, bias=False, quant_type="nf4")
+            else:
+                quantised = bnb.nn.Linear8bitLt(16, 24, bias=False, has_fp16_weights=False)
+            mlp.up_proj = quantised.to("cpu")
+    config = peft.LoraConfig(r=2, init_lora_weights=False, use_dora=kind == "DoRA")
+    check(peft.get_peft_model(model, config), predicting(**texts()), LABELS, tolerance=1e-5)
+
+
+def test_swin():
+    sizes = {"embed_dim": 4, "depths": [2, 1], "num_heads": [1, 2], "window_size": 2}
+    model = classifier("Swin", "eager", **sizes, image_size=8, patch_size=2, num_labels=3)
+    check(model, with_own_loss(pixel_values=torch.randn(6, 3, 8, 8).double()), LABELS)
+
+
 class Kernel(torch.autograd.Function):
     """Stands for a kernel of the Hub: it runs a layer's own forward pass, and can do so once."""
 
@@ -118,7 +192,8 @@ def test_resnet(is_frozen):
     sizes = {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1], "layer_type": "basic"}
     model = classifier("ResNet", "eager", **sizes, num_labels=3).train(not is_frozen)
     run = with_own_loss(pixel_values=torch.randn(6, 3, 16, 16).double())
-    check(model, run, LABELS, slow=[] if is_frozen else ["resnet"])
+    slow = slow_names(check(model, run, LABELS, slow=[] if is_frozen else None))
+    assert is_frozen or ("resnet.embedder.embedder.convolution.weight" in slow)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])  # only float32 is fused
@@ -142,7 +217,7 @@ def test_a_fused_lstm_whose_state_is_transposed():
 
     model = Net(forward, words=nn.Embedding(50, 5), lstm=nn.LSTM(5, 6), last=nn.Linear(6, 3))
     run = classify(texts()["input_ids"], labels=LABELS)
-    check(model.float(), run, LABELS, slow=["words", "lstm"], tolerance=1e-5)
+    check(model.float(), run, LABELS, slow=None, tolerance=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")

@@ -8,7 +8,7 @@ from torch.nn.utils import parametrizations, parametrize
 
 from floodingx_ext import AccordanceMonitor
 from tests.models import make_batch
-from tests.monitor.helpers import Net, advised, check, refusal
+from tests.monitor.helpers import Net, advised, check, classify, mean_cosine, refusal
 
 N = 6  # rows and features alike
 torch.manual_seed(0)
@@ -58,7 +58,8 @@ def test_a_penalty_on_the_weights_belongs_to_no_class(name):
 def test_a_penalty_on_a_parametrized_weight(units, is_cached):
     first = nn.Sequential(parametrizations.weight_norm(nn.Linear(N, units)), nn.Linear(units, N))
     run = with_term(lambda model, _: model.first[0].weight.sin().sum())
-    check(stack(first), parametrize.cached()(run) if is_cached else run, Y, slow=["first.0.param"])
+    slow = ["first.0.param"] if is_cached else []
+    check(stack(first), parametrize.cached()(run) if is_cached else run, Y, slow=slow)
 
 
 DATA = {
@@ -131,7 +132,84 @@ def picking(name, mask, is_frozen):
 def test_a_line_for_each_masked_token_gets_the_same_answer_for_any_count(name, is_frozen):
     for count in (1, N - 1, N, N + 1, 2 * N):
         mask = (torch.arange(N * 4) < count).view(N, 4)
-        refusal(*picking(name, mask, is_frozen), Y, "with all tokens of each row")
+        model, run = picking(name, mask, is_frozen)
+        if is_frozen or name == "pieces":  # the graph then shows no index
+            refusal(model, run, Y, "with all tokens of each row")
+        else:
+            check(model, run, Y, labels_of_lines=[Y, Y[mask.nonzero()[:, 0]]])
+
+
+def test_rows_that_were_sorted_count_only_once_they_are_put_back():
+    order, run = torch.tensor([3, 1, 0, 2, 5, 4]), classify(torch.randn(N, 4, N).double(), labels=Y)
+
+    def picking(*index):
+        return Net(lambda m, x: m.first(x[order])[index], first=nn.Linear(N, N))
+
+    check(picking(order.argsort(), Y), run, Y)
+    mask = torch.arange(N * 4).view(N, 4) < N
+    refusal(picking(mask), run, Y, "rows first")
+
+
+def test_packed_tokens_that_happen_to_fill_equal_blocks_are_refused():
+    def forward(self, tokens):
+        hidden = self.first(tokens)
+        return self.last(hidden[torch.tensor([0, 3, 4, 7, 8, 11])]), hidden
+
+    def run(model):
+        logits, hidden = model(torch.randn(2 * N, N).double())
+        return [], F.cross_entropy(logits, Y) + hidden.square().mean()
+
+    refusal(Net(forward, first=nn.Linear(N, N), last=nn.Linear(N, 3)), run, Y, "rows first")
+
+
+def test_chosen_and_rejected_texts_in_one_batch():
+    def run(model):
+        scores = model(torch.cat([X, OTHER_BATCH]))
+        return [scores], -F.logsigmoid(scores[:N] - scores[N:]).mean()
+
+    model = nn.Linear(N, 1).double()
+    refusal(model, run, Y, r"torch\.cat\(\[labels, labels\]\)")
+    check(model, run, torch.cat([Y, Y]))
+
+
+def test_one_loader_for_each_task():
+    model, batches = nn.Linear(N, 1).double(), {"a": X[:2], "b": X[2:]}
+    labels = [0, 0, 1, 1, 1, 1]
+
+    def run(model):
+        return [], sum(model(x).sin().mean() for x in batches.values())
+
+    refusal(model, run, labels, "give each call and its backward a block")
+    monitor = AccordanceMonitor(model)
+    for task, x in batches.items():
+        with monitor([task] * len(x), ends_step=task == "b"):
+            model(x).sin().mean().backward()
+    losses = (model(x).sin().mean() for x in batches.values())
+    wanted = mean_cosine([torch.autograd.grad(loss, [*model.parameters()]) for loss in losses])
+    assert monitor.metrics()["accordance"] == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("mixes_tokens", [False, True])
+def test_a_label_for_each_token(mixes_tokens):
+    def forward(self, x):
+        hidden = self.first(x)
+        return self.last(hidden.cumsum(1) if mixes_tokens else hidden.tanh())
+
+    def run(model):
+        logits = model(tokens)
+        return [logits], F.cross_entropy(logits.flatten(0, 1), tags.flatten())
+
+    tokens, tags = torch.randn(N, 4, N).double(), torch.randint(3, (N, 4))
+    tags[1, 2:] = -100
+    model = Net(forward, first=nn.Linear(N, N), last=nn.Linear(N, 3))
+    check(model, run, tags, slow=["first"] if mixes_tokens else [])
+    refusal(model, run, tags, "denoise needs a label for each row", denoise=True)
+    refusal(model, run, tags[:, 1:], r"labels has the shape \(6, 3\)")
+    refusal(model, run, [[0, 1], [1]], r"labels\[1\] has 1 values")
+
+
+def test_one_hot_labels_are_not_taken_for_those_of_tokens():
+    refusal(stack(), with_term(lambda *_: 0), F.one_hot(Y), "argmax")
 
 
 @pytest.mark.parametrize("name", PICKS)

@@ -1,6 +1,8 @@
 """Every way to use a parameter or to mix rows, against separate masked passes in float64."""
 
 import collections
+import re
+import warnings
 
 import pytest
 import torch
@@ -8,12 +10,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from floodingx_ext import AccordanceMonitor
 from floodingx_ext._monitor import collector, outer_products, rows
 from tests.monitor.generated import try_seed
 from tests.monitor.helpers import Net, check, classify
 
 N = 6  # rows, tokens and features alike, so that no shape gives an axis away
 LABELS = torch.tensor([2, 0, 1, 0, 2, 2])
+TOKENS = torch.arange(N * N)
+SHUFFLED = TOKENS * 7 % (N * N)
 
 
 def reordered(x, keep_range):
@@ -21,6 +26,26 @@ def reordered(x, keep_range):
     if not keep_range:
         index.copy_(index.flip(0))
     return x + x[index, torch.tensor([1, 2, 0, 5, 5, 3])][:, None]
+
+
+def sorted_by(x, taken, put, between=torch.sin):
+    lines = x.flatten(0, 1)
+    return torch.zeros_like(lines).index_copy_(0, put, between(lines[taken])).view_as(x)
+
+
+def through_columns(lines):
+    index = SHUFFLED[:9, None].expand(-1, N)
+    return torch.zeros_like(lines).scatter_add(0, index, lines.gather(0, index).sin())
+
+
+def assigned(x, mask):
+    result = torch.zeros_like(x)
+    result[mask] = x[mask].softmax(-1)
+    return result
+
+
+def pooled(images):
+    return F.adaptive_avg_pool2d(images.contiguous(memory_format=torch.channels_last), 1)
 
 
 APART = {
@@ -47,14 +72,27 @@ APART = {
     "bare norms": lambda x: F.layer_norm(x, [N]) + F.instance_norm(x) + F.group_norm(x, 2),
     "last token": lambda x: reordered(x, keep_range=True),
     "checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=False),
+    "an empty slice": lambda x: torch.cat([x[..., :N].sin(), x[..., N:]], -1),
+    "some tokens": lambda x: x[:, torch.tensor([1, 1, 0, 5, 4, 2])],
+    "rows in another order": lambda x: x.index_select(0, torch.tensor([1, 0, 2, 3, 4, 5])),
+    "sorted and put back": lambda x: x + sorted_by(x, SHUFFLED, SHUFFLED),
+    "gathered and scattered": lambda x: x + through_columns(x.flatten(0, 1)).view_as(x),
+    "masked and assigned": lambda x: x + assigned(x, x[..., 0] > 0),
+    "nothing masked": lambda x: x + assigned(x, x[..., 0] > 100),
+    "one token masked": lambda x: x + assigned(x, x[..., 0] == x[..., 0].max()),
+    "pooled in channels_last": lambda x: x * pooled(x.unflatten(2, (2, 3))).flatten(2),
 }
 MIXED = {
     "mean of the batch": lambda x: x - x.mean(0),
     "kept mean": lambda x: x - x.mean(0, keepdim=True),
     "mean of all": lambda x: x * x.mean(),
     "mixup": lambda x: 0.7 * x + 0.3 * x[torch.randperm(N)],
-    "mixup that happens to keep the order": lambda x: x + x[torch.arange(N).clone()],
     "mixup at weight 0": lambda x: x + 0 * x.flip(0),
+    "a token taken by two rows": lambda x: x.flatten(0, 1)[TOKENS.clamp(max=N * N - 8)].view_as(x),
+    "tokens put into other rows": lambda x: x + sorted_by(x, TOKENS.roll(1), TOKENS),
+    "mixed while gathered": lambda x: sorted_by(x, TOKENS, TOKENS, lambda lines: lines.cumsum(0)),
+    "scattered by value": lambda x: x + torch.zeros_like(x).scatter_add(0, x.argsort(0), x),
+    "strided": lambda x: x + x.as_strided(x.shape, (1, N, N * N)),
     "behind a dead ReLU": lambda x: x + (x.roll(1, 0) - 100).relu(),
     "rolled flat": lambda x: x.roll(1),
     "softmax": lambda x: x.softmax(0),
@@ -71,7 +109,7 @@ MIXED = {
     "halves swapped": lambda x: torch.cat(x.chunk(2)[::-1]),
     "stacked back": lambda x: torch.stack(x.unbind(0)[::-1]),
     "sorted": lambda x: x.sort(0).values,
-    "selected": lambda x: x.index_select(0, torch.tensor([1, 0, 2, 3, 4, 5])),
+    "selected": lambda x: x + x.index_select(0, torch.tensor([1, 0, 2, 3, 4, 5])),
     "batch statistics": lambda x: F.batch_norm(x, None, None, training=True),
     "norm of all": lambda x: F.layer_norm(x, x.shape),
     "rows as channels": lambda x: F.conv1d(x.transpose(0, 1), x.new_ones(N, N, 1)).transpose(0, 1),
@@ -191,22 +229,56 @@ def tied_to_a_product():
     return Net(lambda m, x: m.f(x) @ m.f.weight, f=nn.Linear(N, N, bias=False))
 
 
+def on_some_images(m, x):
+    images, is_taken = x.reshape(N * 2, 3, 2, 3), torch.arange(N * 2) % 5 < 2
+    return images.index_add(0, is_taken.nonzero()[:, 0], m.f(images[is_taken]))
+
+
+def scaled_in_a_checkpoint(scale):
+    def forward(m, x):
+        return checkpoint(lambda x: x * scale(m.w), x, use_reentrant=False)
+
+    return Net(forward, w=torch.randn(N))
+
+
 OTHER_USES = {
-    "product": (lambda: Net(lambda m, x: x @ m.w, w=torch.randn(N, 2)), ["layer"]),
-    "scalar": (lambda: Net(lambda m, x: x * m.w, w=torch.tensor(2.0)), ["layer"]),
-    "one for each row": (lambda: Net(lambda m, x: x + m.w, w=torch.randn(N, 1, 1)), ["layer"]),
-    "tied to a product": (tied_to_a_product, ["layer"]),
-    "weight norm": (
-        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(N, 3)),
-        ["layer.parametrizations"],
+    "product": lambda: Net(lambda m, x: x @ m.w, w=torch.randn(N, 2)),
+    "scalar": lambda: Net(lambda m, x: x * m.w, w=torch.tensor(2.0)),
+    "one for each row": lambda: Net(lambda m, x: x + m.w, w=torch.randn(N, 1, 1)),
+    "one more": lambda: Net(lambda m, x: x * (1 + m.w) - x / m.w.exp(), w=torch.randn(N)),
+    "one more in a checkpoint": lambda: scaled_in_a_checkpoint(lambda w: 1 + w),
+    "tied to a product": tied_to_a_product,
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(N, 3)),
+    "normed convolution": lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(N, 3, 2)),
+    "pieces of a weight": lambda: Net(
+        lambda m, x: F.linear(x, m.w[:2], m.w[2:, 0]), w=torch.randn(4, N)
     ),
-    "learned query": (
-        lambda: Net(lambda m, x: x * m.f(m.query), f=nn.Linear(2, N), query=torch.randn(N, 2)),
-        ["layer"],
+    "learned query": lambda: Net(
+        lambda m, x: x * m.f(m.query), f=nn.Linear(2, N), query=torch.randn(N, 2)
     ),
-    "uneven padding": (lambda: nn.Conv1d(N, 2, 2, padding="same"), ["layer"]),
-    "prelu": (nn.PReLU, ["layer"]),
-    "batch norm": (lambda: nn.BatchNorm1d(N), ["first", "layer"]),
+    "bias of attention": lambda: Net(
+        lambda m, x: F.scaled_dot_product_attention(x, x, x, m.w[SHUFFLED % 4].view(N, N)),
+        w=torch.randn(4),
+    ),
+    "uneven padding": lambda: nn.Conv1d(N, 2, 2, padding="same"),
+    "prelu": nn.PReLU,
+    "a class without an image": lambda: Net(on_some_images, f=nn.Conv2d(3, 3, 1)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("name", OTHER_USES)
+def test_any_other_use_repeats_only_its_own_nodes(name):
+    check_on_tokens(with_head(OTHER_USES[name]()))
+
+
+NEED_MASKED_PASSES = {
+    "saved by a checkpoint": (lambda: scaled_in_a_checkpoint(torch.exp), ["layer"]),
+    "a weight from the batch": (
+        lambda: Net(lambda m, x: F.linear(x, m.f(x[:, 0])), f=nn.Linear(N, N)),
+        ["first", "layer"],
+    ),
+    "batch norm": (lambda: nn.BatchNorm1d(N), ["first"]),
     "batch norm in a checkpoint": (
         lambda: Net(lambda m, x: checkpoint(m.f, x, use_reentrant=False), f=nn.BatchNorm1d(N)),
         ["first", "layer"],
@@ -222,11 +294,22 @@ OTHER_USES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("name", OTHER_USES)
-def test_any_other_use_takes_masked_passes(name):
-    make, slow = OTHER_USES[name]
+@pytest.mark.parametrize("name", NEED_MASKED_PASSES)
+def test_coupled_rows_and_held_tensors_take_masked_passes(name):
+    make, slow = NEED_MASKED_PASSES[name]
     check_on_tokens(with_head(make()), slow=slow)
+
+
+def test_the_cost_of_masked_passes_is_told_once(recwarn):
+    warnings.simplefilter("always")
+    model = with_head(nn.BatchNorm1d(N))
+    monitor = AccordanceMonitor(model)
+    for labels in [0] * N, LABELS, LABELS:
+        model.zero_grad()
+        with monitor(labels):
+            model(torch.randn(N, N, N).double()).square().sum().backward()
+    (warning,) = recwarn
+    assert re.search("3 more backward passes.* 2 of 6 .*BatchNorm.*every=10", str(warning.message))
 
 
 def positions(m, ids):
@@ -255,7 +338,7 @@ EMBEDDINGS = {
     "broadcast over the rows, and used as it is": (
         lambda m, ids: m.words(ids) + (own := m.places(torch.arange(N))) + own.sin(),
         lambda: {"words": table(), "places": table(N)},
-        ["places"],
+        [],
     ),
     "tied head": (
         lambda m, ids: F.linear(m.words(ids), m.words.weight)[..., :20],
@@ -265,12 +348,12 @@ EMBEDDINGS = {
     "changed positions": (
         lambda m, ids: m.words(ids) + m.places(torch.arange(N)).sin(),
         lambda: {"words": table(), "places": table(N)},
-        ["places"],
+        [],
     ),
     "by frequency": (
         lambda m, ids: m.words(ids),
         lambda: {"words": table(scale_grad_by_freq=True)},
-        ["words"],
+        [],
     ),
     "sparse bags": (
         lambda m, ids: m.bags(ids.flatten(), torch.arange(N) * N)[:, None].expand(N, N, 20),

@@ -172,13 +172,62 @@ def check_add_to_never_guesses_whether_parameters_are_shared(rank):
     assert [parameter.grad.item() for parameter in ddp.parameters()] == [1.5, 0.5]
 
 
-def check_the_monitor_refuses_fsdp(_):
+def check_each_rank_of_fsdp2_measures_its_own_rows_the_fast_way(rank):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 20, "num_key_value_heads": 1}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 1, "head_dim": 8, "use_cache": False}
+    local = transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**sizes))
+    for syncs, checkpoints in itertools.product([True, False], repeat=2):
+        model, plain = copy.deepcopy(local), copy.deepcopy(local)
+        for own in (model, plain):
+            if checkpoints:
+                own.gradient_checkpointing_enable({"use_reentrant": False})
+            sharded(own, *own.model.layers)
+        monitor = AccordanceMonitor(model)
+        for step in range(3):  # each of two micro-batches, which the monitor learns in the first
+            ids, labels = torch.randint(1, 20, (2, 4, 5))[rank], [[0, 1, 2, 1], [1, 1, 0, 0]][rank]
+            for own in (model, plain):
+                with torch.no_grad():
+                    own(ids)  # this leaves the root's parameters gathered
+                for half in (slice(2), slice(2, 4)):
+                    own.set_requires_gradient_sync(syncs or bool(half.start))
+                    with monitor(labels[half]) if own is model else contextlib.nullcontext():
+                        own(ids[half], labels=ids[half]).loss.backward()
+            grads = [[p.grad.to_local() for p in own.parameters()] for own in (model, plain)]
+            torch.testing.assert_close(*grads)
+            output = local(ids, labels=ids)
+            wanted = mean_cosine(masked_gradients(local, [output.logits], output.loss, labels))
+            assert (
+                monitor.metrics().get("accordance") == pytest.approx(wanted, abs=1e-5) or not step
+            )
+            model.zero_grad(set_to_none=syncs)
+            plain.zero_grad()
+        assert monitor.explain().startswith("24 of 24 parameters take the fast way")
+
+
+def sharded(model, *layers):
     from torch.distributed.fsdp import fully_shard
 
-    model = make_model()
-    fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
-    with pytest.raises(TypeError, match=r"sharded by FSDP.*one backward per class"):
-        AccordanceMonitor(model)
+    for module in (*layers, model):
+        fully_shard(module, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+    return model
+
+
+def check_fsdp2_refuses_masked_passes_with_a_way_on(_):
+    def step(**options):
+        model = sharded(copy.deepcopy(local))
+        monitor = AccordanceMonitor(model, **options)
+        with monitor(batch[1]):
+            loss_of(model)(batch).backward()
+        return monitor.metrics()["accordance"]
+
+    local, batch = torch.nn.Sequential(make_model(), torch.nn.BatchNorm1d(3)), make_batch([0, 1, 2])
+    with pytest.raises(ValueError, match="FSDP frees the weights") as caught:
+        step()
+    logits = local(batch[0])
+    loss = torch.nn.functional.cross_entropy(logits, batch[1])
+    wanted = mean_cosine(masked_gradients(local, [logits], loss, batch[1], "1"))
+    assert step(**advised(caught.value, "parameters")) == pytest.approx(wanted, abs=1e-5)
 
 
 def check_ddp_steps_equal_one_process_on_the_global_batch(rank):

@@ -1,0 +1,56 @@
+"""FSDP2 puts gathered parameters in the sharded ones' place while a module runs."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from floodingx_ext._accordance import is_sharded
+from floodingx_ext._monitor.watched import Watched
+
+
+def sharded_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Return them by the prefix of their parameters' names."""
+    package = sys.modules.get("torch.distributed.fsdp")
+    if package is None or not torch.distributed.is_initialized():
+        return {}
+    return {name: own for name, own in model.named_modules() if isinstance(own, package.FSDPModule)}
+
+
+@contextlib.contextmanager
+def gathered_parameters_watched(watched: Watched) -> Iterator[None]:
+    def follow(prefix: str, module: nn.Module, _: object) -> None:
+        with torch._C.DisableTorchFunction():
+            for name, parameter in nn.Module.named_parameters(module, prefix):
+                watched.adopt(name, parameter)
+
+    with contextlib.ExitStack() as stack:
+        for prefix, module in watched.sharded.items():  # these hooks run after FSDP's own
+            stack.enter_context(module.register_forward_pre_hook(functools.partial(follow, prefix)))
+        yield
+
+
+def is_its_hook(hook: Callable[..., Any]) -> bool:
+    """FSDP's hooks gather the weights again, and hand the gradient on as it is."""
+    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp.")
+
+
+class Shards:
+    """A model's sharded parameters, which it does not show while it holds the gathered ones."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, Tensor] = {}
+
+    def of(self, model: nn.Module) -> list[Tensor]:
+        self._found |= {name: own for name, own in model.named_parameters() if is_sharded(own)}
+        return list(self._found.values())
+
+    @torch.no_grad()
+    def grad_states(self, model: nn.Module) -> list[tuple[int, int]]:
+        """These stay the same in a backward pass whose gradients FSDP holds back for the next."""
+        grads: list[Any] = [own.grad for own in self.of(model) if own.grad is not None]
+        return [(id(grad), grad.to_local()._version) for grad in grads]

@@ -1,0 +1,129 @@
+"""Notes the indices of a forward pass, which autograd's graph shows only by unpacking them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floodingx_ext._monitor.forward import Forward
+from floodingx_ext._monitor.graph import kind_of
+from floodingx_ext._monitor.moves import EVERYTHING, Move
+from floodingx_ext._monitor.rules import batch_first, node_names
+from floodingx_ext._monitor.taps import Call
+
+_PICKS = frozenset(node_names("Index IndexSelect Gather"))
+_PUTS = frozenset(node_names("IndexPut IndexAdd IndexCopy Scatter ScatterAdd"))
+
+
+class Indexing:
+    """Each public method takes the arguments of one of torch's functions, after the function."""
+
+    def __init__(self, forward: Forward):
+        self._forward = forward
+        self._ranges: dict[int, tuple[Tensor, int]] = {}
+
+    def arange(self, call: Call, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        is_count = len(args) == 1 and "step" not in kwargs and "end" not in kwargs
+        if is_count and result.dtype == torch.int64 and not result.is_inference():
+            self._ranges[id(result)] = result, result._version
+        return result
+
+    def index(self, call: Call, tensor: Tensor, index: Any) -> Any:
+        result = call(tensor, index)
+        if kind_of(result.grad_fn) == "IndexBackward0" and self._keeps_rows_first(index):
+            self._forward.rules[result.grad_fn] = batch_first
+            return result
+        self._forward.gathers.note_index(tensor, index, result)
+        if result is not tensor and kind_of(result.grad_fn) in _PICKS:
+            self._note(result, Move.of(tensor, index))
+        return result
+
+    def select(self, call: Call, input: Tensor, dim: Any, index: Tensor, **rest: Any) -> Any:
+        result = call(input, dim, index, **rest)
+        if input.ndim and dim in (0, -input.ndim):
+            self._forward.gathers.note_index(input, index, result)
+        if kind_of(result.grad_fn) in _PICKS:
+            self._note(
+                result, _along(input, dim, index, puts=False, by_value="gather" in call.__name__)
+            )
+        return result
+
+    def assign(self, call: Call, tensor: Tensor, index: Any, values: Any) -> Any:
+        before = tensor.grad_fn
+        call(tensor, index, values)
+        if tensor.grad_fn is not before and kind_of(tensor.grad_fn) in _PUTS:
+            self._note(tensor, Move.of(tensor, index, puts=True))
+
+    def put(
+        self, call: Call, input: Tensor, dim: Any, index: Tensor, *rest: Any, **options: Any
+    ) -> Any:
+        result = call(input, dim, index, *rest, **options)
+        if torch.is_grad_enabled() and kind_of(result.grad_fn) in _PUTS:
+            self._note(
+                result, _along(input, dim, index, puts=True, by_value="scatter" in call.__name__)
+            )
+        return result
+
+    def masked_select(self, call: Call, input: Tensor, mask: Tensor, **rest: Any) -> Any:
+        result = call(input, mask, **rest)
+        if input.ndim and len(result) == self._forward.size:
+            whole, mask = torch.broadcast_tensors(input.detach(), mask)
+            if whole.shape == input.shape:
+                self._forward.gathers.note_index(input, mask, result)
+        return result
+
+    def cat(self, call: Call, tensors: Any, *rest: Any, **options: Any) -> Any:
+        result = call(tensors, *rest, **options)
+        self._forward.gathers.note_pieces(tensors, result)
+        return result
+
+    def _note(self, result: Tensor, move: Move | None) -> None:
+        if move is not None:
+            self._forward.moves[result.grad_fn] = move
+
+    def _keeps_rows_first(self, index: Any) -> bool:
+        """Recognise ``x[:, places]``, and ``x[torch.arange(n), places]`` for a row's last token."""
+        if not (type(index) is tuple and len(index) == 2 and isinstance(index[1], Tensor)):
+            return False
+        if id(index[0]) not in self._ranges:
+            return isinstance(index[0], slice) and index[0] == EVERYTHING
+        (counting, version), places = self._ranges[id(index[0])], index[1]
+        is_aligned = places.shape == counting.shape and places.dtype != torch.bool
+        return is_aligned and counting._version == version
+
+
+def _along(whole: Tensor, dim: Any, index: Tensor, puts: bool, by_value: bool) -> Move | None:
+    """An index that is given ``by_value`` moves lines if it is one column, expanded."""
+    if not (type(dim) is int and whole.ndim and index.ndim):
+        return None
+    parts: Sequence[Any] = (*[EVERYTHING] * (dim % whole.ndim), index)
+    if by_value:
+        if len(parts) > 1 or index.shape[1:] != whole.shape[1:] or not index.numel():
+            return None
+        if any(
+            step and size > 1
+            for step, size in zip(index.stride()[1:], index.shape[1:], strict=True)
+        ):
+            return None
+        parts = [index.as_strided(index.shape[:1], index.stride()[:1])]
+    return Move.of(whole, tuple(parts), puts)
+
+
+_PUT_CALLS = (
+    *(torch.index_add, Tensor.index_add, Tensor.index_add_),
+    *(torch.index_copy, Tensor.index_copy, Tensor.index_copy_),
+    *(torch.scatter, Tensor.scatter, Tensor.scatter_),
+    *(torch.scatter_add, Tensor.scatter_add, Tensor.scatter_add_),
+)
+INDEXED: dict[Any, Call] = {
+    torch.arange: Indexing.arange,
+    torch.cat: Indexing.cat,
+    Tensor.__getitem__: Indexing.index,
+    Tensor.__setitem__: Indexing.assign,
+    **dict.fromkeys((torch.index_select, Tensor.index_select), Indexing.select),
+    **dict.fromkeys((torch.gather, Tensor.gather), Indexing.select),
+    **dict.fromkeys((torch.masked_select, Tensor.masked_select), Indexing.masked_select),
+    **dict.fromkeys(_PUT_CALLS, Indexing.put),
+}

@@ -1,0 +1,116 @@
+"""Follows rows through an index that gathers lines of a tensor, or puts lines into one.
+
+Only the index's values tell where a row goes, so following one waits for its device.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floodingx_ext._monitor.rows import Batch, Layout, Lines
+
+EVERYTHING = slice(None)
+
+
+class Move:
+    """``whole[index]`` is read, or with ``puts`` written. A line is what one index value takes.
+
+    The index holds only tensors, None and whole slices, so that it makes no view of other values.
+    """
+
+    def __init__(self, whole: Sequence[int], index: Sequence[Any], puts: bool):
+        self._index, self.puts = tuple(index), puts
+        self._tensors = [part for part in index if isinstance(part, Tensor)]
+        self._versions = [tensor._version for tensor in self._tensors]
+        dims = sum(map(_dims_taken, index))
+        self.shape, self.width = tuple(whole[:dims]), math.prod(whole[dims:])
+
+    @classmethod
+    def of(cls, whole: Tensor, index: Any, puts: bool = False) -> "Move | None":
+        parts = [*index] if type(index) is tuple else [index]
+        while parts and (parts[-1] is ... or _is_everything(parts[-1])):
+            parts.pop()
+        parts = [torch.as_tensor(p, device="cpu") if is_list(p) else p for p in parts]
+        return cls(whole.shape, parts, puts) if all(map(_makes_no_view, parts)) else None
+
+    def lines(self) -> Tensor | None:
+        """Return the number of each line that the index takes, unless it has been changed since."""
+        if self._versions != [tensor._version for tensor in self._tensors] or not self.width:
+            return None
+        device = next((t.device for t in self._tensors if not t.is_cpu), "cpu")
+        whole = torch.arange(math.prod(self.shape), device=device).view(self.shape)
+        return whole[self._index].flatten()
+
+
+class Moves:
+    def __init__(self, batch: Batch):
+        self._batch = batch
+        #: Whether a layout names rows for lines that got no gradient, on no ground but the others.
+        self.has_guessed = False
+
+    def through(self, move: Move, position: int, size: int, layout: Layout) -> Layout | None:
+        """Return the layout of the gradient that a move gives an input of ``size`` values."""
+        rows, stride = layout
+        if move.puts and position == 0:
+            return layout
+        if (lines := move.lines()) is None or (move.puts and size != len(lines) * move.width):
+            return None
+        if rows.distinct > 1 and move.width % (stride * rows.distinct) == 0:
+            return layout  # each line holds all rows
+        if (by_line := layout.in_items(move.width)) is None:
+            return None
+        length = math.prod(move.shape)
+        if move.puts:
+            numbers = by_line.numbers(length, lines.device)[lines]
+            found: Layout | None = Layout(Lines(self._batch, numbers, by_line, length), 1)
+        else:
+            found = self._put_back(by_line, lines, length)
+        return found and found.in_values(move.width)
+
+    def _put_back(self, taken: Layout, lines: Tensor, length: int) -> Layout | None:
+        """Lines that were not taken get no gradient, so any layout that fits the others is true."""
+        numbers = taken.numbers(len(lines), lines.device)
+
+        def fits(layout: Layout) -> bool:
+            return torch.equal(layout.numbers(length, lines.device)[lines], numbers)
+
+        if (source := _source_of(taken, length)) and fits(source):
+            return source
+        found = numbers.new_full([length], -1).index_put_((lines,), numbers)
+        self.has_guessed = self.has_guessed or bool((found < 0).any())
+        stride, rest = divmod(length, self._batch.distinct)
+        if stride and not rest and fits(rows_first := Layout(self._batch, stride)):
+            return rows_first
+        own = Layout(Lines(self._batch, found.clamp(min=0)), 1)
+        return own if fits(own) else None  # or one line went to two rows
+
+
+def _source_of(taken: Layout, length: int) -> Layout | None:
+    """Return the layout of the tensor that the lines were put into, for one of this length."""
+    lines = taken.rows
+    if not isinstance(lines, Lines) or lines.source is None or not 0 < lines.length <= length:
+        return None
+    return None if length % lines.length else lines.source.in_values(length // lines.length)
+
+
+def is_list(index: Any) -> bool:
+    return isinstance(index, list) or type(index).__name__ == "ndarray"
+
+
+def _is_everything(part: Any) -> bool:
+    return isinstance(part, slice) and part.start is part.stop is part.step is None
+
+
+def _makes_no_view(part: Any) -> bool:
+    if isinstance(part, Tensor):
+        return part.ndim > 0 and part.dtype != torch.uint8 and not part.is_inference()
+    return part is None or _is_everything(part)
+
+
+def _dims_taken(part: Any) -> int:
+    if isinstance(part, Tensor) and part.dtype == torch.bool:
+        return part.ndim
+    return part is not None
