@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import monitor_peers as ways
+from benchmarks.monitor_models import MODELS
 from benchmarks.monitor_peers import Job, Step
 from benchmarks.timing import describe_machine, markdown_table, time_calls
 
@@ -31,11 +31,11 @@ CASES = {
     "resnet18-224": Case("resnet18", 32, 224, 10),
     "resnet18-32": Case("resnet18", 128, 32, 10),
     "host": Case("narrow", 4, 4, 2),  # BERT-base's calls on tiny tensors: the host's own time
-}
-_BERTS = {
-    "bert6": {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536},
-    "bert-base": {},
-    "narrow": {"hidden_size": 12, "intermediate_size": 12, "vocab_size": 100},
+    **{name: Case(name, 16, 64, 4) for name in ("llama", "qwen3", "gemma2", "phi3", "mixtral")},
+    **{name: Case(name, 16, 64, 4) for name in ("llama-dora", "llama-qlora")},
+    "swin": Case("swin", 16, 112, 10),
+    "channels-last": Case("channels-last", 32, 112, 10),
+    "batch-norm": Case("batch-norm", 128, 32, 10),
 }
 PEERS = {
     "class_gradients": ways.by_class_gradients,
@@ -46,25 +46,17 @@ PEERS = {
 # These hold a gradient for each row, and need a package.
 _BY_ROW = {ways.by_autogram: "torchjd", ways.by_opacus: "opacus"}
 _MOST_BYTES_BY_ROW = 8e9
+_WITH_ALL_PEERS = ("bert6", "bert-base", "narrow", "resnet18")
 
 
 def make_job(case: Case, device: torch.device) -> Job:
-    """The models are in eval mode: dropout would slow the plain step, and so flatter the others."""
     torch.manual_seed(0)
-    if case.model == "resnet18":
-        sizes = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
-        config = transformers.ResNetConfig(num_labels=case.classes, **sizes)
-        model = transformers.ResNetForImageClassification(config)
-        inputs = {"pixel_values": torch.randn(case.rows, 3, case.length, case.length)}
-    else:
-        config = transformers.BertConfig(num_labels=case.classes, **_BERTS[case.model])
-        model = transformers.BertForSequenceClassification(config)
-        inputs = {"input_ids": torch.randint(config.vocab_size, (case.rows, case.length))}
+    model, inputs = MODELS[case.model](case.rows, case.length, case.classes)
     # Every class has a row, and the other rows fall at random, so that the classes are uneven.
     extra = torch.randint(case.classes, (case.rows - case.classes,))
     labels = torch.cat([torch.arange(case.classes), extra])[torch.randperm(case.rows)]
     inputs = {name: value.to(device) for name, value in inputs.items()}
-    return Job(model.to(device).eval(), inputs, labels, labels.to(device))
+    return Job(model.to(device), inputs, labels, labels.to(device))
 
 
 def with_positions(job: Job) -> Job:
@@ -108,9 +100,11 @@ def peak_bytes(step: Step, device: torch.device) -> int:
 
 def measure(case: Case, rounds: int, with_peers: bool, device: torch.device) -> dict[str, Any]:
     job = make_job(case, device)
-    size = sum(parameter.nbytes for parameter in job.model.parameters())
+    size = sum(parameter.nbytes for parameter in job.model.parameters() if parameter.requires_grad)
     steps: dict[str, Callable[[], Any]] = {"plain": ways.plain(job), "monitor": ways.monitored(job)}
     for name, make in PEERS.items() if with_peers else ():
+        if case.model not in _WITH_ALL_PEERS and make is not ways.by_masked_passes:
+            continue
         if make not in _BY_ROW:
             steps[name] = make(job)
         elif importlib.util.find_spec(_BY_ROW[make]) is None:

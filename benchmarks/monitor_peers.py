@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -20,12 +20,28 @@ class Job(NamedTuple):
     targets: Tensor  # the same on the model's device
 
     def losses(self, model: Any, rows: Any = slice(None)) -> Tensor:
-        logits = model(**{name: value[rows] for name, value in self.inputs.items()}).logits
-        return F.cross_entropy(logits, self.targets[rows], reduction="none")
+        inputs = {name: value[rows] for name, value in self.inputs.items()}
+        output = model(**inputs)
+        if output.logits.ndim == 2:
+            return F.cross_entropy(output.logits, self.targets[rows], reduction="none")
+        following = inputs["input_ids"].roll(-1, 1)  # a decoder's labels only group its rows
+        losses = F.cross_entropy(output.logits.flatten(0, 1), following.flatten(), reduction="none")
+        by_row = losses.view_as(following).mean(1)
+        routers = getattr(output, "router_logits", None)
+        return by_row + _balancing_losses(routers, len(by_row), model.config) if routers else by_row
 
     def members(self) -> Tensor:
         is_member = torch.eq(self.labels.unique()[:, None], self.labels)
         return is_member.to(self.targets.device, torch.float32)
+
+
+def _balancing_losses(routers: tuple[Tensor, ...], rows: int, config: Any) -> Tensor:
+    """Return each row's share of Mixtral's balancing loss, since the peer needs a loss for each."""
+    chances = torch.stack(routers).softmax(-1)
+    chosen = chances.topk(config.num_experts_per_tok).indices
+    load = F.one_hot(chosen, config.num_local_experts).sum(2).float().mean((0, 1))
+    by_token = (chances @ load).mean(0) * config.num_local_experts * config.router_aux_loss_coef
+    return cast(Tensor, by_token.view(rows, -1).mean(1))
 
 
 def plain(job: Job) -> Step:
@@ -68,8 +84,12 @@ def by_class_gradients(job: Job) -> Step:
 def by_masked_passes(job: Job) -> Step:
     def step() -> float:
         job.model.zero_grad()
-        losses, parameters = job.members() @ job.losses(job.model), list(job.model.parameters())
-        grads = [torch.autograd.grad(loss, parameters, retain_graph=True) for loss in losses]
+        parameters = [parameter for parameter in job.model.parameters() if parameter.requires_grad]
+        losses = job.members() @ job.losses(job.model)
+        grads = [
+            torch.autograd.grad(loss, parameters, retain_graph=True, allow_unused=True)
+            for loss in losses
+        ]
         combine(grads, [1 / len(job.labels)] * len(grads), add_to=parameters)
         return accordance(grads, range(len(grads))).item()
 

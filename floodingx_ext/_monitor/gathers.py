@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from floodingx_ext._monitor.moves import is_list
 from floodingx_ext._monitor.provenance import Origin, Provenance, operands_of
 
 _PUT_BACK = ("scatter", "index_add", "index_copy", "index_put", "index_reduce", "segment")
@@ -43,19 +44,25 @@ class Gathers:
     def note_index(self, source: Tensor, index: Any, result: Tensor) -> None:
         """``index`` is what stands between the brackets."""
         first, *rest = index if type(index) is tuple and index else [index]
-        if isinstance(first, list) or type(first).__name__ == "ndarray":
+        if is_list(first):
             first = torch.as_tensor(first, device="cpu")
         if not (isinstance(first, Tensor) and first.ndim and self._has_rows(result)):
             return
-        size, length, is_alone = self._size, len(source), not operands_of(rest, {})
+        size, length, is_alone = (
+            self._size,
+            len(source),
+            not any(isinstance(own, Tensor) or is_list(own) for own in rest),
+        )
         if length % size or (first.dtype != torch.bool and len(first) != size):
             return
+
+        is_put_back = self._pick_of(source) is not None
 
         def misses_a_row() -> Tensor:
             if first.dtype == torch.bool:
                 return (first.reshape(size, -1).sum(1) != 1).any()
             rows = (first % length // (length // size)).reshape(size, -1)
-            if length == size and is_alone:  # whole rows in another order, as after sorting
+            if length == size and (is_alone or is_put_back):  # whole rows in another order, as after sorting
                 rows = rows.sort(0).values
             return (rows != torch.arange(size, device=rows.device)[:, None]).any()
 
@@ -78,7 +85,7 @@ class Gathers:
         others = (tensor for tensor, pick in zip(operands, picks, strict=True) if pick is None)
         if all(map(self._provenance.origin_of, others)):  # or it has met rows of the batch
             for result in filter(self._has_rows, operands_of([made], {})):
-                self._mark(result, next(filter(None, picks)))
+                self._mark(result, self._pick_of(result) or next(filter(None, picks)))
 
     def _has_rows(self, tensor: Tensor) -> bool:
         return bool(tensor.ndim) and not tensor.is_nested and len(tensor) == self._size
