@@ -14,7 +14,7 @@ from floodingx_ext._monitor.watched import Watched
 
 
 def sharded_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Return them by the prefix of their parameters' names."""
+    """Return the modules that ``fully_shard`` was called on, by their names."""
     package = sys.modules.get("torch.distributed.fsdp")
     if package is None or not torch.distributed.is_initialized():
         return {}
@@ -40,17 +40,19 @@ def is_its_hook(hook: Callable[..., Any]) -> bool:
 
 
 class Shards:
-    """A model's sharded parameters, which it does not show while it holds the gathered ones."""
+    """The parameters that the optimizer steps. A model hides them while it holds gathered ones."""
 
     def __init__(self) -> None:
         self._found: dict[str, Tensor] = {}
 
     def of(self, model: nn.Module) -> list[Tensor]:
-        self._found |= {name: own for name, own in model.named_parameters() if is_sharded(own)}
+        for name, parameter in model.named_parameters():
+            if is_sharded(parameter) or not is_sharded(self._found.get(name)):
+                self._found[name] = parameter
         return list(self._found.values())
 
     @torch.no_grad()
     def grad_states(self, model: nn.Module) -> list[tuple[int, int]]:
         """These stay the same in a backward pass whose gradients FSDP holds back for the next."""
         grads: list[Any] = [own.grad for own in self.of(model) if own.grad is not None]
-        return [(id(grad), grad.to_local()._version) for grad in grads]
+        return [(id(g), (g.to_local() if is_sharded(g) else g)._version) for g in grads]

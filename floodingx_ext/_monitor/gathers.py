@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from floodingx_ext._monitor.moves import is_list
+from floodingx_ext._monitor.moves import as_tensor
 from floodingx_ext._monitor.provenance import Origin, Provenance, operands_of
 
 _PUT_BACK = ("scatter", "index_add", "index_copy", "index_put", "index_reduce", "segment")
@@ -43,26 +43,20 @@ class Gathers:
 
     def note_index(self, source: Tensor, index: Any, result: Tensor) -> None:
         """``index`` is what stands between the brackets."""
-        first, *rest = index if type(index) is tuple and index else [index]
-        if is_list(first):
-            first = torch.as_tensor(first, device="cpu")
+        first, *rest = map(as_tensor, index if type(index) is tuple and index else [index])
         if not (isinstance(first, Tensor) and first.ndim and self._has_rows(result)):
             return
-        size, length, is_alone = (
-            self._size,
-            len(source),
-            not any(isinstance(own, Tensor) or is_list(own) for own in rest),
-        )
+        size, length, is_alone = self._size, len(source), not operands_of(rest, {})
         if length % size or (first.dtype != torch.bool and len(first) != size):
             return
 
-        is_put_back = self._pick_of(source) is not None
+        is_whole = length == size and (is_alone or self._pick_of(source) is not None)
 
         def misses_a_row() -> Tensor:
             if first.dtype == torch.bool:
                 return (first.reshape(size, -1).sum(1) != 1).any()
             rows = (first % length // (length // size)).reshape(size, -1)
-            if length == size and (is_alone or is_put_back):  # whole rows in another order, as after sorting
+            if is_whole:  # rows in another order, as after sorting
                 rows = rows.sort(0).values
             return (rows != torch.arange(size, device=rows.device)[:, None]).any()
 

@@ -78,7 +78,7 @@ def through_packed_attention(
     tokens = result[0]
     if (by_token := layout.in_items(result[1] * result[2])) is None:
         return None
-    found = {tuple(own.tolist()) for own in vectors if own.dtype == torch.int32}
+    found = {tuple(own.tolist()) for own in set(vectors) if own.dtype == torch.int32}
     bounds = [own for own in found if own[:1] == (0,) and own[-1] == tokens]
     if len(bounds) != 1:  # queries and keys must have the same ones
         return None

@@ -74,10 +74,8 @@ class AccordanceMonitor:
         self._patterns = parameters if is_listed else list(parameters or ())
         self._groups, self._with_pairs, self._keeps = groups, class_pairs, keep_gradients
         self._watched: dict[str, Tensor] = {}
-        self._contents, self._sharded = (
-            Contents(set(), {}, set()),
-            fsdp.sharded_modules(self._model),
-        )
+        self._contents = Contents(set(), {}, set())
+        self._sharded: dict[str, torch.nn.Module] = {}
         self._shards = fsdp.Shards()
         self._find_parameters()
         self._trail, self._readings = Trail(reads_shards=True), Readings(class_pairs, denoise)
@@ -90,10 +88,10 @@ class AccordanceMonitor:
         self._ways: dict[str, list[str]] = {}
         #: The mean cosine of every two classes, over the steps of the last :meth:`metrics`.
         self.class_pairs: dict[Any, dict[Any, float]] | None = None
-        #: The mean norm of each class's part of ``.grad``, without a ``GradScaler``'s factor.
-        self.class_norms: dict[Any, float] = {}
         #: With ``denoise``, the standard error of each of :attr:`class_pairs`.
         self.class_pair_errors: dict[Any, dict[Any, float]] | None = None
+        #: The mean norm of each class's part of ``.grad``, without a ``GradScaler``'s factor.
+        self.class_norms: dict[Any, float] = {}
 
     @contextlib.contextmanager
     def __call__(self, labels: Labels, *, ends_step: bool | None = None) -> Iterator[None]:

@@ -5,6 +5,7 @@ Only the index's values tell where a row goes, so following one waits for its de
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class Move:
         parts = [*index] if type(index) is tuple else [index]
         while parts and (parts[-1] is ... or _is_everything(parts[-1])):
             parts.pop()
-        parts = [torch.as_tensor(p, device="cpu") if is_list(p) else p for p in parts]
+        parts = [*map(as_tensor, parts)]
         return cls(whole.shape, parts, puts) if all(map(_makes_no_view, parts)) else None
 
     def lines(self) -> Tensor | None:
@@ -96,8 +97,13 @@ def _source_of(taken: Layout, length: int) -> Layout | None:
     return None if length % lines.length else lines.source.in_values(length // lines.length)
 
 
-def is_list(index: Any) -> bool:
-    return isinstance(index, list) or type(index).__name__ == "ndarray"
+def as_tensor(index: Any) -> Any:
+    """Copy an array, or a flat list of numbers. Any other part of an index stays as it is."""
+    is_flat = isinstance(index, list) and index and all(isinstance(own, Integral) for own in index)
+    if not (is_flat or type(index).__name__ == "ndarray"):
+        return index
+    tensor = torch.tensor(index, device="cpu")
+    return tensor if tensor.dtype in (torch.bool, torch.uint8) else tensor.long()
 
 
 def _is_everything(part: Any) -> bool:

@@ -5,8 +5,6 @@ sum replaces torch's own product. By items, no part is formed: the dot product o
 products is (δ₁·δ₂)(x₁·x₂). That is cheaper for many classes and few items.
 """
 
-import itertools
-
 import torch
 from torch import Tensor
 
@@ -14,6 +12,9 @@ from floodingx_ext._monitor.collector import Collector, Key
 from floodingx_ext._monitor.precision import multiply, widened
 from floodingx_ext._monitor.rows import Layout
 
+Factors = tuple[list[Tensor], list[Tensor]]  # the left and right ones, as by Collector.sorted_runs
+
+_FEW_VALUES = 1 << 14
 _MOST_ITEMS = 2048  # whose products take 64 MB
 _ITEMS_PER_BAND_ON_CPU = 192  # bands cover only one triangle of the products, but take more calls
 # In multiply-adds, as timed on a CPU: a value of a part, a product of two, and a pair of items.
@@ -60,40 +61,45 @@ def _products_of_items(items: Tensor) -> tuple[Tensor, list[Tensor]]:
     return scales.double().T, [items[i : i + step] @ items[: i + step].T for i in firsts]
 
 
-def by_parts(
-    name: Key, factors: list[tuple[list[Tensor], list[Tensor]]], into: Collector, needs_sum: bool
-) -> Tensor | None:
-    """The weight holds a matrix for each pair of factors. See ``Collector.sorted_runs``."""
-    like, classes = factors[0][0][0], len(into.labels)
-    height, width, wide = like.size(2), factors[0][1][0].size(2), widened(like.dtype)
-    total = like.new_empty(len(factors) * height, width, dtype=wide) if needs_sum else None
+def by_parts(name: Key, factors: list[Factors], into: Collector, needs_sum: bool) -> Tensor | None:
+    """The weight is a stack of one matrix for each of ``factors``."""
+    (like, *_), (right, *_) = factors[0]
+    classes, height, width = len(into.labels), like.size(2), right.size(2)
+    wide, lines = widened(like.dtype), len(factors) * height
+    total = like.new_empty(lines, width, dtype=wide) if needs_sum else None
     block = into.block(classes * width, like)
-    is_whole = 8 * height * len(factors) <= block or into.needs_whole(name)
-    block, whole = height if is_whole else block, []
-    for (number, (lefts, rights)), first in itertools.product(
-        enumerate(factors), range(0, height, block)
-    ):
-        shape = classes, min(block, height - first), width
-        parts = (
-            like.new_empty(shape, dtype=wide)
-            if is_whole
-            else into.scratch("parts", like, *shape, dtype=wide)
-        )
-        own = lefts if height <= block else [left[..., first : first + block] for left in lefts]
-        pieces = parts.split_with_sizes([left.size(0) for left in own])
-        for left, right, piece in zip(own, rights, pieces, strict=True):
-            multiply(left.mT, right, piece)
-        if total is not None:  # a product with ones is twice as fast as torch.sum
-            lines = (
-                total
-                if len(total) == shape[1]
-                else total.narrow(0, number * height + first, shape[1])
+    if 8 * lines <= block or into.needs_whole(name):
+        stack = [
+            _multiplied(*own, like.new_empty(classes, height, width, dtype=wide)) for own in factors
+        ]
+        parts = torch.cat(stack, 1) if len(stack) > 1 else stack[0]
+        if total is not None:
+            _add_up(parts, total, into)
+        into.add(name, parts)
+        return total
+    for number, (lefts, rights) in enumerate(factors):
+        for first in range(0, height, block):
+            count = min(block, height - first)
+            own = lefts if count == height else [left.narrow(2, first, count) for left in lefts]
+            parts = _multiplied(
+                own, rights, into.scratch("parts", like, classes, count, width, dtype=wide)
             )
-            torch.mm(into.ones(parts), parts.flatten(1), out=lines.view(1, -1))
-        if is_whole:
-            whole.append(parts)
-        else:
+            if total is not None:
+                _add_up(parts, total.narrow(0, number * height + first, count), into)
             into.add_block(name, parts)
-    if whole:
-        into.add(name, torch.cat(whole, 1) if len(whole) > 1 else whole[0])
     return total
+
+
+def _multiplied(lefts: list[Tensor], rights: list[Tensor], parts: Tensor) -> Tensor:
+    pieces = parts.split_with_sizes([own.size(0) for own in lefts]) if len(lefts) > 1 else [parts]
+    for left, right, own in zip(lefts, rights, pieces, strict=True):
+        multiply(left.mT, right, own)
+    return parts
+
+
+def _add_up(parts: Tensor, total: Tensor, into: Collector) -> None:
+    """On a CPU, a product with ones is twice as fast as ``torch.sum``, but takes more calls."""
+    if parts.is_cpu and total.numel() > _FEW_VALUES:
+        torch.mm(into.ones(parts), parts.flatten(1), out=total.view(1, -1))
+    else:
+        torch.sum(parts, 0, out=total)

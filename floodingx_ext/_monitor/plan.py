@@ -29,19 +29,16 @@ class Plan:
     taps: dict[Any, Layout]  # those that have work to do, in items
     forks: dict[Any, Fork]
     beneath: dict[Any, Keys]  # the nodes between the taps or forks and the parameters
+    fast: list[str]
     uses: Counter[Key]  # how often each parameter and shared tensor is given parts
     slow: dict[str, str]  # with the reason
     states: dict[Place, State]
     has_guessed: bool  # see Moves
     has_reentrant_checkpoint: bool
 
-    @property
-    def fast(self) -> list[str]:
-        return [key for key in self.uses if isinstance(key, str)]
-
     def take_masked_passes(self, reason: str) -> None:
         self.slow = dict.fromkeys(self.fast, reason) | self.slow
-        self.taps, self.forks, self.beneath, self.uses = {}, {}, {}, Counter()
+        self.taps, self.forks, self.beneath, self.fast, self.uses = {}, {}, {}, [], Counter()
 
 
 def make_plan(
@@ -89,7 +86,8 @@ class _Walk:
                     uses[key] += 1
                     taps[tap] = layout
         flags = self._moves.has_guessed, self._has_reentrant_checkpoint
-        return Plan(taps, forks, carried, uses, self._slow, self._states, *flags)
+        fast = [key for key in uses if isinstance(key, str)]
+        return Plan(taps, forks, carried, fast, uses, self._slow, self._states, *flags)
 
     def _fast_leaves(self, graph: Subgraph) -> dict[Any, str]:
         named = ((node, self._names.get(key)) for key, node in graph.leaves().items())

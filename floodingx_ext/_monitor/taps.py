@@ -21,6 +21,8 @@ from floodingx_ext._monitor.layers import Layer
 
 Call = Callable[..., Any]
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+
 
 class _ClassTap(torch.autograd.Function):
     @staticmethod
@@ -58,11 +60,10 @@ def beneath_taps(node: Any) -> Any:
     return node
 
 
-def is_ordinary(tensor: object) -> bool:
+def is_ordinary(tensor: Any) -> bool:
     return (
-        isinstance(tensor, Tensor)
-        and type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
+        type(tensor) in _PLAIN
+        and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_complex())
         and tensor.numel() > 0
     )
@@ -83,8 +84,10 @@ class Taps:
         return is_ordinary(parameter)
 
     def _key_of(self, tensor: Any) -> Key:
+        if name := self._names.get(id(tensor)):
+            return name
         node = getattr(tensor, "grad_fn", None)
-        return self._names.get(id(tensor), "") if node is None else (node, tensor.output_nr)
+        return "" if node is None else (node, tensor.output_nr)
 
     def _can_tap(self, result: Any, input: Any, weight: Any, bias: Any = None) -> bool:
         return (
@@ -137,10 +140,12 @@ class Taps:
         layer = layers.Linear(mat2.size(1), mat2.size(0), is_transposed=True)
         return self._tap(layer, result, mat1, mat2, input)
 
-    def experts(self, call: Call, input: Any, mat2: Any, offs: Any = None, **options: Any) -> Any:
-        result = call(input, mat2, offs, **options)
+    def experts(
+        self, call: Call, input: Any, mat2: Any, offs: Any = None, *rest: Any, **options: Any
+    ) -> Any:
+        result = call(input, mat2, offs, *rest, **options)
         is_grouped = offs is not None and (input.ndim, mat2.ndim) == (2, 3)
-        if not is_grouped or any(own is not None for own in options.values()):
+        if not is_grouped or any(own is not None for own in (*rest, *options.values())):
             return result
         # transformers keeps [experts, outputs, inputs], and its parts need never be whole.
         weight: Any = mat2._base if kind_of(mat2.grad_fn) == "TransposeBackward0" else None
