@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+from floodingx_ext._model.hub_kernels import with_training_kernels
 from floodingx_ext._utils import ddp_without_collectives, private, replaced, require
 
 _ROWS_WORTH_SPARSE = 2048
@@ -142,10 +143,12 @@ def _checkpoints(module: torch.nn.Module) -> bool:
 @contextlib.contextmanager
 def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, training in modes:  # parents first, so that each child has the last word
-            if module.training != training:
-                module.train(training)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(with_training_kernels(model))
+            model.eval()
+            yield
+        finally:
+            for module, training in modes:  # parents first, so that each child has the last word
+                if module.training != training:
+                    module.train(training)
