@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -89,7 +90,13 @@ def pytest_addoption(parser):
     parser.addoption("--must-run", action="store_true", help="fail if every test is skipped")
 
 
+def pytest_collection_finish():
+    # Each run of Trainer calls gc.collect, which would walk every object of the imported libraries.
+    gc.freeze()
+
+
 def pytest_sessionfinish(session, exitstatus):
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
     if exitstatus == pytest.ExitCode.OK and session.config.getoption("--must-run"):
         reporter = session.config.pluginmanager.get_plugin("terminalreporter")
         if not reporter.stats.get("passed"):
