@@ -25,7 +25,8 @@ def with_training_kernels(model: Module) -> Iterator[None]:
             for layer in _layers_of(module):
                 stack.callback(_put_back, vars(layer), _choice_in(vars(layer)))
         for owner in filter(_chooses_kernels, model.modules()):
-            owner.train()
+            if _has_kernels(owner):  # or train() would fetch some, which fails offline
+                owner.train()
             stack.enter_context(replaced(owner, _use_kernels=False))
         # What is still in evaluation mode got its kernels from a call that we cannot repeat.
         for module in (module for module in model.modules() if not module.training):
@@ -38,6 +39,11 @@ def with_training_kernels(model: Module) -> Iterator[None]:
 def _chooses_kernels(module: Module) -> bool:
     """The class is asked first, since wrappers such as PEFT's answer for the model in them."""
     return hasattr(type(module), "use_kernels") and bool(module.use_kernels)
+
+
+def _has_kernels(model: Module) -> bool:
+    layers = (layer for module in model.modules() for layer in _layers_of(module))
+    return any(hasattr(layer, "kernel_layer_name") and "forward" in vars(layer) for layer in layers)
 
 
 def _layers_of(module: Module) -> list[Module]:

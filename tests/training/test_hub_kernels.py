@@ -72,6 +72,15 @@ def kernelized_by_hand(model):
     kernels.kernelize(model.eval(), mode=INFERENCE, device="cpu")
 
 
+def loaded_on_a_device_without_kernels(model):
+    with kernels.use_kernel_mapping({}, inherit_mapping=False):
+        as_from_pretrained(model)
+
+
+WITH_TRAINING_KERNELS = [in_training, in_training_for_the_compiler, as_from_pretrained]
+WITH_PLAIN_LAYERS = [kernelized_by_hand, loaded_on_a_device_without_kernels]
+
+
 def loss_of(model):
     return lambda batch: model(batch[0], labels=batch[1]).loss
 
@@ -82,9 +91,7 @@ def state_of(model):
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
-@pytest.mark.parametrize(
-    "prepare", [in_training, in_training_for_the_compiler, as_from_pretrained, kernelized_by_hand]
-)
+@pytest.mark.parametrize("prepare", [*WITH_TRAINING_KERNELS, *WITH_PLAIN_LAYERS])
 def test_the_probe_gives_plain_torchs_value_and_puts_the_kernels_back(prepare, is_wrapped):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 20, "num_hidden_layers": 1}
     options = {"initializer_range": 0.5, "attention_dropout": 0.5, "pad_token_id": 0}
@@ -94,16 +101,17 @@ def test_the_probe_gives_plain_torchs_value_and_puts_the_kernels_back(prepare, i
     batches = [(torch.randint(1, 20, (4, 5)), LABELS) for _ in range(2)]
     cells = [(ids[labels == c], labels[labels == c]) for ids, labels in batches for c in (0, 1)]
     grads = [torch.autograd.grad(loss_of(plain)(cell), [*plain.parameters()]) for cell in cells]
-    cosines = torch.as_tensor(reference.cosines(reference.flatten(grads)))
+    cosines = reference.cosines(reference.flatten(grads))
     expected = (cosines[0, 3] + cosines[1, 2]).item() / 2  # another class, in another batch
 
     prepare(model)
-    model.model.norm.forward = model.model.norm.forward  # a patch, which kernelizing would remove
+    if prepare in WITH_TRAINING_KERNELS:  # a patch, which kernelizing again would remove
+        model.model.norm.forward = model.model.norm.forward
     probed, before = nn.ModuleList([model]) if is_wrapped else model, state_of(model)
     found = probe_accordance(probed, loss_of(model), batches).accordance
     assert found == pytest.approx(expected, abs=1e-6)
     assert state_of(model) == before
-    assert set(training_calls) == (set() if prepare is kernelized_by_hand else {False})
+    assert set(training_calls) == (set() if prepare in WITH_PLAIN_LAYERS else {False})
     with pytest.raises(ZeroDivisionError):
         probe_accordance(probed, lambda _: 1 / 0, batches)
     assert state_of(model) == before
