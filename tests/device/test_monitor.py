@@ -10,7 +10,7 @@ from torch import nn
 from floodingx_ext import AccordanceMonitor
 from floodingx_ext._monitor import outer_products
 from floodingx_ext._monitor.operators import each_operator
-from tests import standin
+from tests import reference, standin
 from tests.models import make_bert
 from tests.monitor.helpers import Net, masked_gradients, mean_cosine
 
@@ -178,3 +178,53 @@ def test_half_precision_gives_the_definition(device, dtype):
     loss = nn.functional.cross_entropy(logits, LABELS)
     expected = mean_cosine(masked_gradients(model, [logits], loss, LABELS))
     assert monitor.metrics()["accordance"] == pytest.approx(expected, abs=0.02)
+
+
+def load_with_hub_kernels(transformers, folder, device, monkeypatch):
+    """Load as a user does, and fail unless transformers has swapped its kernels in."""
+    kernels = pytest.importorskip("kernels")
+    if device.type != "cuda":
+        pytest.skip("transformers has no kernels for this device")
+    monkeypatch.setenv("USE_HUB_KERNELS", "1")
+    if standin.DEVICE:
+        from tests.standin import hub
+
+        monkeypatch.setattr(kernels.LayerRepository, "load", hub.load)
+    model = transformers.LlamaForCausalLM.from_pretrained(folder).to(device).train()
+    swapped = kernels.get_kernelized_layers(model)
+    assert {"model.norm", "model.layers.0.mlp.act_fn"} <= swapped.layers.keys()
+    assert swapped.funcs  # the rotary embedding
+    return model
+
+
+@pytest.mark.parametrize("layers", ["plain", "hub_kernels"])
+def test_a_llama_under_autocast_takes_the_fast_way(device, tmp_path, monkeypatch, layers):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 32, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(num_attention_heads=2, num_key_value_heads=1, **sizes)
+    plain = transformers.LlamaForCausalLM(config)
+    if layers == "plain":
+        model = copy.deepcopy(plain).to(device)
+    else:
+        plain.save_pretrained(tmp_path)
+        model = load_with_hub_kernels(transformers, tmp_path, device, monkeypatch)
+    ids = torch.randint(4, (6, 8)) + LABELS[:, None]  # neighbouring domains share more words
+    monitor = AccordanceMonitor(model, class_pairs=True)
+    with monitor(LABELS):
+        with torch.autocast(device.type, torch.bfloat16):
+            output = model(ids.to(device), labels=ids.to(device))
+        output.loss.backward()
+
+    assert output.logits.dtype == torch.bfloat16
+    count = len([*model.parameters()])
+    assert f"{count} of {count} parameters take the fast way" in monitor.explain()
+    assert "masked" not in monitor.explain()
+    losses = [plain(ids[own == LABELS], labels=ids[own == LABELS]).loss for own in range(3)]
+    separate = [torch.autograd.grad(loss, [*plain.parameters()]) for loss in losses]
+    monitor.metrics()
+    pairs = [list(row.values()) for row in monitor.class_pairs.values()]
+    reference.assert_near(reference.cosines(reference.flatten(separate)), pairs, 0.01)
+    plain(ids, labels=ids).loss.backward()
+    grads = [[p.grad.cpu() for p in own.parameters()] for own in (model, plain)]
+    found, wanted = reference.flatten(grads)
+    assert (found - wanted).norm() < 0.02 * wanted.norm()
