@@ -4,6 +4,7 @@ from floodingx_ext._model.batches import (
     IGNORED,
     LABELS_ADVICE,
     LabelField,
+    label_field,
     labels_of,
     moved,
     rows_by_class,

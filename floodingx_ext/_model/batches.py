@@ -21,14 +21,16 @@ LABELS_ADVICE = "Pass labels= with the key, the position or a function that give
 
 
 def labels_of(batch: Any, index: int, field: LabelField = None) -> list[Label]:
-    labels = field(batch) if callable(field) else _label_field(batch, index, field)
+    labels = label_field(batch, index, field)
     try:
         return read_labels(labels, f"The labels of batches[{index}]")
     except TypeError as error:
         raise TypeError(f"{error} {LABELS_ADVICE}") from None
 
 
-def _label_field(batch: Any, index: int, field: str | int | None) -> Any:
+def label_field(batch: Any, index: int, field: LabelField) -> Any:
+    if callable(field):
+        return field(batch)
     fields = _fields(batch)
     found = f"is a {type(batch).__name__}"
     if fields is not None:

@@ -92,7 +92,10 @@ class BackwardPass:
             )
             # One that feeds the others, as a router's logits do, has the rows that they give it.
             for place in () if plan.has_guessed else outside.entries:
-                if isinstance(state := plan.states.get(place), Layout):
+                if (
+                    isinstance(state := plan.states.get(place), Layout)
+                    and state.rows is forward.batch
+                ):
                     entries.setdefault(place, state)
             if len(entries) == len(outside.entries):
                 break

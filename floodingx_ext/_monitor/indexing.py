@@ -1,5 +1,6 @@
 """Notes the indices of a forward pass, which autograd's graph shows only by unpacking them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,8 @@ from torch import Tensor
 
 from floodingx_ext._monitor.forward import Forward
 from floodingx_ext._monitor.graph import kind_of
-from floodingx_ext._monitor.moves import EVERYTHING, Move
-from floodingx_ext._monitor.rules import batch_first, node_names
+from floodingx_ext._monitor.moves import BASIC, EVERYTHING, Move
+from floodingx_ext._monitor.rules import Edge, batch_first, node_names
 from floodingx_ext._monitor.taps import Call
 
 _PICKS = frozenset(node_names("Index IndexSelect Gather"))
@@ -32,12 +33,13 @@ class Indexing:
 
     def index(self, call: Call, tensor: Tensor, index: Any) -> Any:
         result = call(tensor, index)
-        if kind_of(result.grad_fn) == "IndexBackward0" and self._keeps_rows_first(index):
+        is_picked = result is not tensor and kind_of(result.grad_fn) in _PICKS
+        move = Move.of(result.grad_fn, tensor.ndim, index) if is_picked else None
+        if move and (move.keeps_the_first_dimension or self._takes_a_place_of_each_row(index)):
             self._forward.rules[result.grad_fn] = batch_first
-            return result
-        self._forward.gathers.note_index(tensor, index, result)
-        if result is not tensor and kind_of(result.grad_fn) in _PICKS:
-            self._note(result, Move.of(tensor, index))
+        else:
+            self._forward.gathers.note_index(tensor, index, result)
+            self._note(result, move)
         return result
 
     def select(self, call: Call, input: Tensor, dim: Any, index: Tensor, **rest: Any) -> Any:
@@ -53,8 +55,19 @@ class Indexing:
     def assign(self, call: Call, tensor: Tensor, index: Any, values: Any) -> Any:
         before = tensor.grad_fn
         call(tensor, index, values)
-        if tensor.grad_fn is not before and kind_of(tensor.grad_fn) in _PUTS:
-            self._note(tensor, Move.of(tensor, index, puts=True))
+        if tensor.grad_fn is before:
+            return
+        if kind_of(tensor.grad_fn) in _PUTS:
+            self._note(tensor, Move.of(tensor.grad_fn, tensor.ndim, index, puts=True))
+        elif all(type(own) in BASIC for own in (index if type(index) is tuple else [index])):
+            self._note_copy(tensor, tensor.detach()[index])
+
+    def copy(self, call: Call, tensor: Tensor, *rest: Any, **options: Any) -> Any:
+        before = tensor.grad_fn
+        result = call(tensor, *rest, **options)
+        if tensor._base is not None and tensor.grad_fn is not before:
+            self._note_copy(tensor, tensor)
+        return result
 
     def put(
         self, call: Call, input: Tensor, dim: Any, index: Tensor, *rest: Any, **options: Any
@@ -83,20 +96,32 @@ class Indexing:
         if move is not None:
             self._forward.moves[result.grad_fn] = move
 
-    def _keeps_rows_first(self, index: Any) -> bool:
-        """Recognise ``x[:, places]``, and ``x[torch.arange(n), places]`` for a row's last token."""
-        if not (type(index) is tuple and len(index) == 2 and isinstance(index[1], Tensor)):
+    def _takes_a_place_of_each_row(self, index: Any) -> bool:
+        """Recognise ``x[torch.arange(n), places]``, by which decoders take a row's last token."""
+        if not (type(index) is tuple and len(index) == 2 and id(index[0]) in self._ranges):
             return False
-        if id(index[0]) not in self._ranges:
-            return isinstance(index[0], slice) and index[0] == EVERYTHING
         (counting, version), places = self._ranges[id(index[0])], index[1]
-        is_aligned = places.shape == counting.shape and places.dtype != torch.bool
-        return is_aligned and counting._version == version
+        is_aligned = isinstance(places, Tensor) and places.shape == counting.shape
+        return is_aligned and places.dtype != torch.bool and counting._version == version
+
+    def _note_copy(self, written: Tensor, view: Tensor) -> None:
+        """A copy into a part of each row keeps the rows first, in the whole and in the values."""
+        base = written if written._base is None else written._base
+        if kind_of(base.grad_fn) != "CopySlices" or not (view.ndim and base.is_contiguous()):
+            return
+        step, first = base.stride(0), view.storage_offset() - base.storage_offset()
+        last = first + sum((view.size(dim) - 1) * view.stride(dim) for dim in range(1, view.ndim))
+        if (len(view), view.stride(0)) == (len(base), step) and 0 <= first <= last < step:
+            self._forward.rules[base.grad_fn] = functools.partial(_copied, view.ndim)
+
+
+def _copied(ndim: int, edge: Edge) -> int | None:
+    return 0 if edge.axis == 0 and (edge.position == 0 or edge.ndim == ndim) else None
 
 
 def _along(whole: Tensor, dim: Any, index: Tensor, puts: bool, by_value: bool) -> Move | None:
     """An index that is given ``by_value`` moves lines if it is one column, expanded."""
-    if not (type(dim) is int and whole.ndim and index.ndim):
+    if not (type(dim) is int and whole.ndim and index.ndim) or index.is_inference():
         return None
     parts: Sequence[Any] = (*[EVERYTHING] * (dim % whole.ndim), index)
     if by_value:
@@ -108,7 +133,7 @@ def _along(whole: Tensor, dim: Any, index: Tensor, puts: bool, by_value: bool) -
         ):
             return None
         parts = [index.as_strided(index.shape[:1], index.stride()[:1])]
-    return Move.of(whole, tuple(parts), puts)
+    return Move(whole.shape, parts, puts)
 
 
 _PUT_CALLS = (
@@ -122,6 +147,7 @@ INDEXED: dict[Any, Call] = {
     torch.cat: Indexing.cat,
     Tensor.__getitem__: Indexing.index,
     Tensor.__setitem__: Indexing.assign,
+    Tensor.copy_: Indexing.copy,
     **dict.fromkeys((torch.index_select, Tensor.index_select), Indexing.select),
     **dict.fromkeys((torch.gather, Tensor.gather), Indexing.select),
     **dict.fromkeys((torch.masked_select, Tensor.masked_select), Indexing.masked_select),

@@ -42,6 +42,7 @@ _KERNELS = (
     Kernel(_APEX.format("RMS"), by_token, norm="RMSNorm"),
     Kernel(_APEX.format("Layer"), by_token, norm="LayerNorm"),
     Kernel(r"bitsandbytes\..*\.MatMul(4Bit|8bitLt|8bitFp)", by_token),
+    Kernel(r"transformers\.models\.bloom\..*\.GeLUFunction", by_token),
     Kernel(_FLASH + "FlashAttn((Q?KV)Packed)?Func", _by_sequence),
     Kernel(r"torch\..*\.FlexAttentionAutogradOp", _by_sequence),
     PACKED_ATTENTION,

@@ -3,6 +3,7 @@
 Only the index's values tell where a row goes, so following one waits for its device.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from numbers import Integral
@@ -11,15 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from floodingx_ext._monitor.graph import kind_of, shape_of
 from floodingx_ext._monitor.rows import Batch, Layout, Lines
+from floodingx_ext._monitor.rules import node_names
 
 EVERYTHING = slice(None)
+BASIC = (int, slice, type(...), type(None))  # the parts of an index that give a view
+_SPLITS = frozenset(node_names("Split SplitWithSizes"))
 
 
 class Move:
     """``whole[index]`` is read, or with ``puts`` written. A line is what one index value takes.
 
-    The index holds only tensors, None and whole slices, so that it makes no view of other values.
+    The index holds only tensors and ``EVERYTHING``.
     """
 
     def __init__(self, whole: Sequence[int], index: Sequence[Any], puts: bool):
@@ -30,12 +35,47 @@ class Move:
         self.shape, self.width = tuple(whole[:dims]), math.prod(whole[dims:])
 
     @classmethod
-    def of(cls, whole: Tensor, index: Any, puts: bool = False) -> "Move | None":
-        parts = [*index] if type(index) is tuple else [index]
-        while parts and (parts[-1] is ... or _is_everything(parts[-1])):
+    def of(cls, node: Any, ndim: int, index: Any, puts: bool = False) -> "Move | None":
+        """``index`` stands between the brackets of a tensor with ``ndim`` dimensions.
+
+        torch applies its numbers, slices and Nones first, so the node sees a view.
+        """
+        parts = [*map(as_tensor, index if type(index) is tuple else [index])]
+        if not all(type(part) in BASIC or _is_an_index(part) for part in parts):
+            return None
+        if gaps := [place for place, part in enumerate(parts) if part is ...]:
+            skipped = ndim + 1 - sum(map(_dims_taken, parts))
+            parts[gaps[0] : gaps[0] + 1] = [EVERYTHING] * skipped
+        kept = (own for own in parts if type(own) is not int and getattr(own, "ndim", 1))
+        parts = [own if isinstance(own, Tensor) else EVERYTHING for own in kept]
+        while parts and parts[-1] is EVERYTHING:
             parts.pop()
-        parts = [*map(as_tensor, parts)]
-        return cls(whole.shape, parts, puts) if all(map(_makes_no_view, parts)) else None
+        return cls(shape_of(node, 0) if puts else shape_of(*node.next_functions[0]), parts, puts)
+
+    @classmethod
+    def of_a_piece(cls, node: Any, output: int, position: int) -> "Move | None":
+        """Return what a ``cat`` or ``split`` along the first dimension does with one piece."""
+        if not (puts := kind_of(node) == "CatBackward0") and kind_of(node) not in _SPLITS:
+            return None
+        if puts:
+            whole = shape_of(node, 0)
+            pieces = [shape_of(*own) if own[0] else None for own in node.next_functions]
+        else:
+            whole = shape_of(*node.next_functions[0])
+            pieces = [shape_of(node, number) for number in range(len(node._input_metadata))]
+        if any(own is None or own[1:] != whole[1:] for own in pieces):
+            return None
+        ends = [0, *itertools.accumulate(own[0] for own in pieces if own)]
+        if ends[-1] != whole[0]:
+            return None
+        number = position if puts else output
+        return cls(whole, [torch.arange(ends[number], ends[number + 1], device="cpu")], puts)
+
+    @property
+    def keeps_the_first_dimension(self) -> bool:
+        """Tensors that do not stand side by side in an index send their dimensions to the front."""
+        rest = [*itertools.dropwhile(lambda part: part is EVERYTHING, self._index)]
+        return len(rest) < len(self._index) and all(isinstance(part, Tensor) for part in rest)
 
     def lines(self) -> Tensor | None:
         """Return the number of each line that the index takes, unless it has been changed since."""
@@ -52,11 +92,9 @@ class Moves:
         #: Whether a layout names rows for lines that got no gradient, on no ground but the others.
         self.has_guessed = False
 
-    def through(self, move: Move, position: int, size: int, layout: Layout) -> Layout | None:
-        """Return the layout of the gradient that a move gives an input of ``size`` values."""
+    def through(self, move: Move, size: int, layout: Layout) -> Layout | None:
+        """Return the layout of the gradient that a move gives its source of ``size`` values."""
         rows, stride = layout
-        if move.puts and position == 0:
-            return layout
         if (lines := move.lines()) is None or (move.puts and size != len(lines) * move.width):
             return None
         if rows.distinct > 1 and move.width % (stride * rows.distinct) == 0:
@@ -106,14 +144,10 @@ def as_tensor(index: Any) -> Any:
     return tensor if tensor.dtype in (torch.bool, torch.uint8) else tensor.long()
 
 
-def _is_everything(part: Any) -> bool:
-    return isinstance(part, slice) and part.start is part.stop is part.step is None
-
-
-def _makes_no_view(part: Any) -> bool:
-    if isinstance(part, Tensor):
-        return part.ndim > 0 and part.dtype != torch.uint8 and not part.is_inference()
-    return part is None or _is_everything(part)
+def _is_an_index(part: Any) -> bool:
+    if not isinstance(part, Tensor) or part.is_inference():
+        return False
+    return part.dtype in (torch.int32, torch.int64) or (part.dtype == torch.bool and part.ndim > 0)
 
 
 def _dims_taken(part: Any) -> int:

@@ -14,7 +14,7 @@ from floodingx_ext._monitor.collector import Key
 from floodingx_ext._monitor.forks import VIEWS, Fork, Keys, obstacle
 from floodingx_ext._monitor.forward import Forward
 from floodingx_ext._monitor.graph import LEAF, Place, Subgraph, kind_of, size_of
-from floodingx_ext._monitor.moves import Moves
+from floodingx_ext._monitor.moves import Move, Moves
 from floodingx_ext._monitor.rows import Layout
 from floodingx_ext._monitor.rules import KEEP_STRIDE, RULES, Rule, by_row, input_stride, node_names
 from floodingx_ext._monitor.taps import TAP_NODE, is_ordinary
@@ -178,15 +178,18 @@ class _Walk:
             and (own := input_stride(rule, node, output, position, stride, count))
         ):
             return layout if own == stride else Layout(rows, own)
-        kernel, move = kernels.kernel_of(node), forward.moves.get(node)
-        if kernel:
+        if (move := forward.moves.get(node)) and move.puts and position == 0:
+            return layout  # that of the tensor which is written to
+        if kernel := kernels.kernel_of(node):
             vectors = forward.vectors.get(node._sequence_nr(), [])
             if kernel is kernels.PACKED_ATTENTION:
                 return kernels.through_packed_attention(node, output, source, vectors, layout)
-            move, position = kernels.move_of(node, kernel, vectors), position + 1
-        if move and (move.puts or not self._is_shared(source[0])):
-            return self._moves.through(move, position, size_of(*source), layout)
-        return layout if count == 1 and not self._is_shared(source[0]) else None
+            move = kernels.move_of(node, kernel, vectors)
+        if self._is_shared(source[0]):
+            return None
+        if move := move or Move.of_a_piece(node, output, position):
+            return self._moves.through(move, size_of(*source), layout)
+        return layout if count == 1 else None
 
     def _is_shared(self, node: Any) -> bool:
         """Return whether a tensor is the same for all rows. The answer only chooses the way."""

@@ -114,7 +114,7 @@ _RULES: list[tuple[Rule, str]] = [
     (_aligned, "Lerp Addcmul Addcdiv PreluKernel Expand Repeat Slice Split SplitWithSizes Cat"),
     (_aligned, "UnsafeSplit Chunk MseLoss SmoothL1Loss HuberLoss"),
     (_along_a_dim, "Softmax LogSoftmax SafeSoftmax Cumsum Cumprod Glu Gather IndexSelect"),
-    (_along_a_dim, "Sort Topk Flip Roll"),
+    (_along_a_dim, "Sort Topk Flip Roll Scatter ScatterAdd"),
     (_reduced, "Sum Mean Amax Amin Max Min Logsumexp Var Std VarMean StdMean Prod Select Unbind"),
     (_reduced, "LinalgVectorNorm Norm"),
     (_stacked, "Stack"),

@@ -187,6 +187,30 @@ stage(derived_weight, experts, on_gathered_tokens)
 
 
 @stage
+def written_in_place(case):
+    orders = [case.random.choice([(0, 1, 2), (0, 1, 2), (0, 2, 1), (1, 0, 2)]) for _ in range(2)]
+    index = tuple(case.random.choice([slice(None)] * 3 + [slice(1, None), 0]) for _ in range(3))
+    copies = case.random.random() < 0.5
+
+    def forward(x):
+        result, values = x * 1, x.permute(orders[1]).sin()
+        view = result.permute(orders[0])
+        values = values.reshape(view.shape)[index]
+        values = values[0] if values.ndim > 1 and not copies and orders[1][1] == 2 else values
+        view[index].copy_(values) if copies else view.__setitem__(index, values)
+        return result
+
+    return forward
+
+
+@stage
+def in_chunks(case):
+    module, size = case.add(nn.Linear(case.width, case.width)), case.random.randint(1, 9)
+    step = case.random.choice([1, 1, -1])
+    return lambda x: torch.cat([*map(module, x.flatten(0, 1).split(size))][::step]).view_as(x)
+
+
+@stage
 def positions(case):
     table = case.add(nn.Embedding(case.tokens, case.width))
     is_used_whole = case.random.random() < 0.5

@@ -11,6 +11,7 @@ from tests.finetune.test_trainer import make_bert, make_rows, make_trainer, tran
 from tests.models import make_model
 from tests.monitor.helpers import masked_gradients, mean_cosine
 from tests.monitor.test_loops import expected, near
+from tests.reference import flatten
 
 pytestmark = [
     pytest.mark.slow,
@@ -60,11 +61,14 @@ def test_trainer_logs_accordance_and_takes_its_own_steps(tmp_path, monkeypatch, 
     torch.testing.assert_close(*states, rtol=0, atol=3 * tolerance)
     model, labels = make_bert(), torch.tensor([row["label"] for row in rows])
     output = model(torch.stack([row["input_ids"] for row in rows]), labels=labels)
-    wanted = mean_cosine(masked_gradients(model, [output.logits], output.loss, labels))
+    wanted = mean_cosine(gradients := masked_gradients(model, [output.logits], output.loss, labels))
     prefix = "" if kind else "monitor/"
     assert logged[0][f"{prefix}accordance"] == near(wanted, tolerance)
     pairs = [value for name, value in logged[0].items() if name.startswith(f"{prefix}pair/")]
     assert sum(pairs) / len(pairs) == near(wanted, tolerance)
+    norms = [value for name, value in logged[0].items() if name.startswith(f"{prefix}norm/")]
+    factor = 2 if kind is PoppingTrainer else 1  # it adds up its micro-batches' mean losses
+    assert norms == near((factor * flatten(gradients).norm(dim=1)).tolist(), 3 * tolerance)
     assert f"{prefix}accordance/bert.encoder.layer.0" in trainer.state.log_history[1]
     assert "training_step" not in vars(trainer)
 

@@ -93,7 +93,7 @@ def predicting(**inputs):
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
-@pytest.mark.parametrize("family", ["Gemma2", "Phi3", "Qwen3"])
+@pytest.mark.parametrize("family", ["Gemma2", "Phi3", "Qwen3", "Bloom"])
 def test_decoders_take_the_fast_way(family, checkpoints):
     model = decoder(family, head_dim=8, use_cache=False)
     if checkpoints:

@@ -38,6 +38,16 @@ def through_columns(lines):
     return torch.zeros_like(lines).scatter_add(0, index, lines.gather(0, index).sin())
 
 
+def in_chunks(lines):
+    return torch.cat([chunk.sin() for chunk in lines.split(7)])
+
+
+def written(x, index, values):
+    result = x * 1
+    result[index] = values
+    return result
+
+
 def assigned(x, mask):
     result = torch.zeros_like(x)
     result[mask] = x[mask].softmax(-1)
@@ -73,6 +83,12 @@ APART = {
     "last token": lambda x: reordered(x, keep_range=True),
     "checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=False),
     "an empty slice": lambda x: torch.cat([x[..., :N].sin(), x[..., N:]], -1),
+    "some features": lambda x: x[..., [1, 1, 0, 5, 4, 2]] + x[..., [2], :],
+    "scattered within a token": lambda x: torch.zeros_like(x).scatter(2, x.argsort(2), x),
+    "written in part": lambda x: written(x, (..., slice(2)), x[..., 3:5].sin()),
+    "copied in part": lambda x: (y := x * 1, y[:, 0].copy_(x[:, 1].sin()))[0],
+    "in chunks of tokens": lambda x: x + in_chunks(x.flatten(0, 1)).view_as(x),
+    "a number in the index": lambda x: x * x[TOKENS[:N], 2, 1:3, None].sum(1)[:, None],
     "some tokens": lambda x: x[:, torch.tensor([1, 1, 0, 5, 4, 2])],
     "rows in another order": lambda x: x.index_select(0, torch.tensor([1, 0, 2, 3, 4, 5])),
     "sorted and put back": lambda x: x + sorted_by(x, SHUFFLED, SHUFFLED),
@@ -106,7 +122,11 @@ MIXED = {
     "less one value a row": lambda x: x * ((s := x.mean((1, 2))).mean() - s)[:, None, None],
     "first row": lambda x: x * x[0],
     "shifted": lambda x: F.pad(x, (0, 0, 0, 0, 1, -1)),
-    "halves swapped": lambda x: torch.cat(x.chunk(2)[::-1]),
+    "halves swapped": lambda x: x + torch.cat(x.chunk(2)[::-1]),
+    "written from one row": lambda x: written(x, (slice(None), 0), x[:, 0, 0]),
+    "written to other rows": lambda x: written(x, slice(1, None), x[:-1]),
+    "copied across": lambda x: (y := x * 1, y.transpose(0, 1).copy_(x))[0] + x,
+    "indices apart": lambda x: x + x[..., None][:, TOKENS[:N], :, TOKENS[:N] * 0],
     "stacked back": lambda x: torch.stack(x.unbind(0)[::-1]),
     "sorted": lambda x: x.sort(0).values,
     "selected": lambda x: x + x.index_select(0, torch.tensor([1, 0, 2, 3, 4, 5])),
