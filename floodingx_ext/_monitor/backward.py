@@ -30,9 +30,8 @@ class BackwardPass:
         self.roots = list(map(place_of, losses))
         self._picked: set[Place] = set()
         self.outside, self.entries, self.plan = self._find_entries()
-        self.doubts = self._doubts_about_picked_lines()
+        plan, self.doubts = self.plan, self._doubts_about_picked_lines()
         raise_if_on_host(self.doubts)
-        plan = self.plan
         check_first_dimensions(self.entries, plan, forward)
         reached = {*plan.fast, *plan.slow, *self.outside.penalised}
         self._unreached = forward.watched.parameters.keys() - reached
@@ -83,28 +82,24 @@ class BackwardPass:
 
     def _find_entries(self) -> tuple[Outside, dict[Place, Layout], Plan]:
         """Find how each output that the loss uses holds the rows."""
-        forward, passed = self.forward, set[Place]()
-        while True:
-            outside = walk_outside(self.roots, forward, passed)
-            entries = {p: own for p in outside.entries if (own := self._own_layout(p))}
-            plan = make_plan(
-                entries.items(), forward, outside.penalty_places if outside.penalised else ()
-            )
-            # One that feeds the others, as a router's logits do, has the rows that they give it.
-            for place in () if plan.has_guessed else outside.entries:
-                if (
-                    isinstance(state := plan.states.get(place), Layout)
-                    and state.rows is forward.batch
-                ):
-                    entries.setdefault(place, state)
-            if len(entries) == len(outside.entries):
-                break
-            passed.update(place for place in outside.entries if place not in entries)
+        forward, own_layout = self.forward, functools.cache(self._own_layout)
+        outside = walk_outside(self.roots, forward, own_layout)
+        penalties = outside.penalty_places if outside.penalised else ()
+        plan = make_plan([(own, own_layout(own)) for own in outside.entries], forward, penalties)
+
+        def layout(place: Place) -> Any:
+            """An output that feeds the others, as a router's logits do, has their rows."""
+            state = None if plan.has_guessed else plan.states.get(place)
+            is_of_the_batch = isinstance(state, Layout) and state.rows is forward.batch
+            return own_layout(place) or (state if is_of_the_batch else None)
+
+        if outside.refusal:
+            outside = walk_outside(self.roots, forward, layout)
         if outside.refusal:
             raise outside.refusal
-        return outside, entries, plan
+        return outside, {entry: layout(entry) for entry in outside.entries}, plan
 
-    def _own_layout(self, place: Place) -> Layout | None:
+    def _own_layout(self, place: Place) -> Any:
         forward, output = self.forward, self.forward.outputs[place]
         is_plain = forward.has_rows_first(output)
         if (output.doubt or not is_plain) and (picked := layout_of_picked(place, forward)):

@@ -39,7 +39,7 @@ class Indexing:
             self._forward.rules[result.grad_fn] = batch_first
         else:
             self._forward.gathers.note_index(tensor, index, result)
-            self._note(result, move)
+        self._note(result, move)
         return result
 
     def select(self, call: Call, input: Tensor, dim: Any, index: Tensor, **rest: Any) -> Any:

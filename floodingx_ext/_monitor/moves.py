@@ -46,7 +46,7 @@ class Move:
         if gaps := [place for place, part in enumerate(parts) if part is ...]:
             skipped = ndim + 1 - sum(map(_dims_taken, parts))
             parts[gaps[0] : gaps[0] + 1] = [EVERYTHING] * skipped
-        kept = (own for own in parts if type(own) is not int and getattr(own, "ndim", 1))
+        kept = (own for own in parts if not _is_a_number(own))
         parts = [own if isinstance(own, Tensor) else EVERYTHING for own in kept]
         while parts and parts[-1] is EVERYTHING:
             parts.pop()
@@ -142,6 +142,10 @@ def as_tensor(index: Any) -> Any:
         return index
     tensor = torch.tensor(index, device="cpu")
     return tensor if tensor.dtype in (torch.bool, torch.uint8) else tensor.long()
+
+
+def _is_a_number(part: Any) -> bool:
+    return type(part) is int or (isinstance(part, Tensor) and part.ndim == 0)
 
 
 def _is_an_index(part: Any) -> bool:

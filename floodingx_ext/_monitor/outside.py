@@ -6,7 +6,7 @@ Only a penalty on the weights belongs to no class.
 import dataclasses
 import enum
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from floodingx_ext._monitor import foreign
@@ -67,9 +67,9 @@ def misplaced(shape: Sequence[int], labels: Sequence[int]) -> ValueError:
 
 
 def walk_outside(
-    roots: Sequence[Place], forward: Forward, passed: Container[Place] = ()
+    roots: Sequence[Place], forward: Forward, has_rows: Callable[[Place], object]
 ) -> Outside:
-    """The walk ends at each output, but for the ``passed`` ones, whose rows are not known."""
+    """The walk ends at each output that has rows. Any other counts as a part of the loss."""
     found = Outside([], {(None, i): root for i, root in enumerate(roots)}, set(), set(), False)
     rebased, lost = forward.rebased(), {}
     pending = [(root, _Way(_Gradient.EVEN)) for root in roots]
@@ -86,7 +86,7 @@ def walk_outside(
                 "knows its rows. Change a copy instead, as in logits = logits / 2."
             )
         if output := forward.outputs.get(place):
-            if place not in passed:
+            if has_rows(place):
                 found.entries += [place] if place not in found.entries else []
                 continue
             way = way._replace(output=way.output or output.shape)

@@ -172,11 +172,8 @@ class _Walk:
         if rule is by_row and forward.provenance.is_of_weights(source[0]):
             return None
         count = rows.distinct
-        if (
-            rule
-            and count > 1
-            and (own := input_stride(rule, node, output, position, stride, count))
-        ):
+        own = rule and count > 1 and input_stride(rule, node, output, position, stride, count)
+        if own:
             return layout if own == stride else Layout(rows, own)
         if (move := forward.moves.get(node)) and move.puts and position == 0:
             return layout  # that of the tensor which is written to

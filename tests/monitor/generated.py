@@ -357,8 +357,8 @@ def masked_tokens(case):
 @output
 def lines_that_go_on(case):
     """Its lines are tokens, as a router's are. The model's forward pass uses them further."""
-    case.may_be_refused = True
-    return lambda x: (x.flatten(0, 1).sin(), case.every_row.repeat_interleave(case.tokens))
+    router, case.may_be_refused = case.add(nn.Linear(case.width, case.width)), True
+    return lambda x: (router(x.flatten(0, 1)), case.every_row.repeat_interleave(case.tokens))
 
 
 @output

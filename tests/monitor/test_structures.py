@@ -89,6 +89,7 @@ APART = {
     "copied in part": lambda x: (y := x * 1, y[:, 0].copy_(x[:, 1].sin()))[0],
     "in chunks of tokens": lambda x: x + in_chunks(x.flatten(0, 1)).view_as(x),
     "a number in the index": lambda x: x * x[TOKENS[:N], 2, 1:3, None].sum(1)[:, None],
+    "after a new dimension": lambda x: x + x[None, TOKENS[:N]][0].sin(),
     "some tokens": lambda x: x[:, torch.tensor([1, 1, 0, 5, 4, 2])],
     "rows in another order": lambda x: x.index_select(0, torch.tensor([1, 0, 2, 3, 4, 5])),
     "sorted and put back": lambda x: x + sorted_by(x, SHUFFLED, SHUFFLED),
