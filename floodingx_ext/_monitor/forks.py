@@ -25,12 +25,14 @@ from floodingx_ext._monitor.taps import TAP_NODE
 
 Keys = Mapping[int, Key]  # what a node feeds, by the position among its inputs
 
+_SAME_VALUES = node_names("View UnsafeView ReshapeAlias Squeeze Unsqueeze Alias Clone ToCopy")
+_HANDING_ON = frozenset([TAP_NODE, *_SAME_VALUES])
 VIEWS = frozenset(
-    node_names("T Transpose Permute Expand View UnsafeView ReshapeAlias Squeeze Unsqueeze Alias")
-    + node_names("Clone ToCopy Select Slice Split SplitWithSizes")
+    _SAME_VALUES + node_names("T Transpose Permute Expand Select Slice Split SplitWithSizes")
 )
 # Their nodes leave the sum over a broadcast to autograd, so one call serves all classes.
-_BROADCASTS = frozenset(node_names("Expand Add Sub Mul Div Addcmul Where"))
+_ELEMENTWISE = frozenset(node_names("Add Sub Mul Div Addcmul Where"))
+_BROADCASTS = _ELEMENTWISE | {"ExpandBackward0"}
 
 
 class Fork(NamedTuple):
@@ -105,18 +107,30 @@ class Forks:
         taken = ((n, self._into.take((node, n))) for n in range(len(grads)))
         if not (given := {n: parts for n, parts in taken if parts is not None}):
             return
-        if kind_of(node) == TAP_NODE:
-            return self._into.add(node.next_functions[0], given[0])
+        kind, keys = kind_of(node), self._beneath[node]
+        if kind in _HANDING_ON:
+            source, number = node.next_functions[0]
+            return self._into.add(keys[0], given[0].to(source._input_metadata[number].device))
         for n, parts in given.items():
             like = node._input_metadata[n]
-            dtype = parts.dtype if kind_of(node) in VIEWS else like.dtype
+            dtype = parts.dtype if kind in VIEWS else like.dtype
             given[n] = parts.view(len(parts), *like.shape).to(like.device, dtype)
             self._into.dtypes.add(like.dtype)
+        if kind in _ELEMENTWISE:
+            return self._carry_at_once(node, given[0], keys)
 
         def own_grads(place: int) -> dict[int, Tensor]:
             return {n: parts[place] for n, parts in given.items()}
 
-        self._repeat(node, len(grads), own_grads, self._beneath[node])
+        self._repeat(node, len(grads), own_grads, keys)
+
+    def _carry_at_once(self, node: Any, parts: Tensor, keys: Keys) -> None:
+        found = _call(node, [parts])
+        for position, key in keys.items():
+            if (own := found[position]) is not None:
+                shape = shape_of(*node.next_functions[position])
+                ones = [1] * (own.ndim - 1 - len(shape))
+                self._into.add(key, own.sum_to_size(len(own), *ones, *shape).clone())
 
     def _repeat(
         self, node: Any, results: int, own_grads: Callable[[int], Mapping[int, Tensor]], keys: Keys
@@ -136,7 +150,5 @@ class Forks:
 
 
 def _call(node: Any, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-    if kind_of(node) == "ToCopyBackward0":  # it would round the parts
-        return grads
     found = node(*grads)
     return found if isinstance(found, tuple) else [found]
