@@ -16,8 +16,8 @@ from torch import Tensor
 
 from floodingx_ext._monitor import foreign
 from floodingx_ext._monitor.collector import Collector, Key
-from floodingx_ext._monitor.graph import kind_of, saved_by, shape_of
-from floodingx_ext._monitor.layers import Layer
+from floodingx_ext._monitor.graph import Place, kind_of, saved_by, shape_of
+from floodingx_ext._monitor.layers import Embedding, Layer
 from floodingx_ext._monitor.precision import widened
 from floodingx_ext._monitor.rows import Layout
 from floodingx_ext._monitor.rules import node_names
@@ -32,12 +32,25 @@ VIEWS = frozenset(
 )
 # Their nodes leave the sum over a broadcast to autograd, so one call serves all classes.
 _ELEMENTWISE = frozenset(node_names("Add Sub Mul Div Addcmul Where"))
+_OF_ANY_DTYPE = VIEWS | {*node_names("Add Sub")}
 _BROADCASTS = _ELEMENTWISE | {"ExpandBackward0"}
 
 
 class Fork(NamedTuple):
     layouts: Mapping[int, Layout]  # by the number of the node's result
     keys: Keys
+
+
+def is_a_lookup(node: Any) -> bool:
+    return kind_of(node) == TAP_NODE and isinstance(node.layer, Embedding)
+
+
+def carried_to(node: Any) -> Sequence[Place]:
+    """A tap hands its parts to the layer's own node, but a lookup needs none."""
+    sources: Sequence[Place] = node.next_functions
+    if kind_of(node) == TAP_NODE:
+        return sources[1:] if is_a_lookup(node) else sources[:1]
+    return sources
 
 
 def obstacle(node: Any) -> str | None:
@@ -50,7 +63,7 @@ def obstacle(node: Any) -> str | None:
     if any(record.unpack_hook for record in saved_by(node)):
         return f"{kind} uses it, and a checkpoint or a hook holds that node's tensors"
     # Opposed parts would overflow float16, and those of a sparse table would fill the memory.
-    is_narrow = kind not in VIEWS and any(own.dtype == torch.float16 for own in results)
+    is_narrow = kind not in _OF_ANY_DTYPE and any(own.dtype == torch.float16 for own in results)
     is_sparse = getattr(node, "_saved_sparse", False)
     is_odd = any(own.dtype.is_complex or own.is_nested_tensor for own in results)
     # These may hide a Function, or write over their workspace.
@@ -108,12 +121,14 @@ class Forks:
         if not (given := {n: parts for n, parts in taken if parts is not None}):
             return
         kind, keys = kind_of(node), self._beneath[node]
+        if is_a_lookup(node):
+            return self._into.add(keys[0], node.layer.carry(given[0]))
         if kind in _HANDING_ON:
             source, number = node.next_functions[0]
             return self._into.add(keys[0], given[0].to(source._input_metadata[number].device))
         for n, parts in given.items():
             like = node._input_metadata[n]
-            dtype = parts.dtype if kind in VIEWS else like.dtype
+            dtype = parts.dtype if kind in _OF_ANY_DTYPE else like.dtype
             given[n] = parts.view(len(parts), *like.shape).to(like.device, dtype)
             self._into.dtypes.add(like.dtype)
         if kind in _ELEMENTWISE:
@@ -144,7 +159,8 @@ class Forks:
                 if position not in parts:
                     shape = shape_of(*node.next_functions[position])
                     parts[position] = own.new_zeros(classes, *shape, dtype=widened(own.dtype))
-                parts[position][place] = own.sum_to_size(parts[position].shape[1:])
+                part = parts[position][place]
+                part.copy_(own.to(part.dtype).sum_to_size(part.shape))
         for position, own in parts.items():
             self._into.add(keys[position], own)
 

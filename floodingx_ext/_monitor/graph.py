@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -35,14 +36,18 @@ def size_of(node: Any, output: int) -> int:
 class Subgraph:
     """The nodes that a gradient can reach from ``roots``, which are among them."""
 
-    def __init__(self, roots: Iterable[Any]):
+    def __init__(
+        self,
+        roots: Iterable[Any],
+        sources_of: Callable[[Any], Iterable[Place]] = operator.attrgetter("next_functions"),
+    ):
         self.nodes = set(roots)
         self._users: dict[Any, list[Any]] = defaultdict(list)
         self.fed: set[Place] = set()  # the places that another of the nodes gives a gradient
         pending = list(self.nodes)
         while pending:  # not by recursion: a graph may be thousands of nodes deep
             node = pending.pop()
-            for place in node.next_functions:
+            for place in sources_of(node):
                 if (source := place[0]) is not None:
                     self.fed.add(place)
                     self._users[source].append(node)

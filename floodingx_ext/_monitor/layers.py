@@ -110,6 +110,15 @@ class Embedding(Layer):
         super().__init__(table.shape[1:], table.shape[1:], 0)
         self._ids, self._size, self._padding = ids, len(table), padding
 
+    def carry(self, parts: Tensor) -> Tensor:
+        """Turn the classes' parts of a result that all rows share into those of the table."""
+        ids = self._ids.flatten()
+        table = parts.new_zeros(len(parts), self._size, self.features)
+        table.index_add_(1, ids, parts.view(len(parts), len(ids), -1))
+        if self._padding is not None:
+            table[:, self._padding].zero_()
+        return table
+
     def split_weight(
         self, delta: Tensor, _: Any, into: Collector, layout: Layout, __: bool
     ) -> None:

@@ -9,9 +9,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any, TypeAlias
 
-from floodingx_ext._monitor import foreign, kernels, layers
+from floodingx_ext._monitor import foreign, kernels
 from floodingx_ext._monitor.collector import Key
-from floodingx_ext._monitor.forks import VIEWS, Fork, Keys, obstacle
+from floodingx_ext._monitor.forks import VIEWS, Fork, Keys, carried_to, is_a_lookup, obstacle
 from floodingx_ext._monitor.forward import Forward
 from floodingx_ext._monitor.graph import LEAF, Place, Subgraph, kind_of, size_of
 from floodingx_ext._monitor.moves import Move, Moves
@@ -65,7 +65,7 @@ class _Walk:
 
     def plan(self, starts: list[tuple[Place, State]]) -> Plan:
         self._walk(starts)
-        graph = Subgraph(self._roots)
+        graph = Subgraph(self._roots, carried_to)
         self._give_up_on_obstacles(graph)
         leaves = self._fast_leaves(graph)
         beneath = graph.leading_to(leaves)
@@ -74,7 +74,7 @@ class _Walk:
             wanted = ((at, own) for at, own in sources if own[0] in leaves or own[0] in beneath)
             return {position: leaves.get(own[0], own) for position, own in wanted}
 
-        carried = {node: keys(_sources_of(node)) for node in beneath}
+        carried = {node: keys(enumerate(carried_to(node))) for node in beneath}
         fed = ((node, keys(sources.items())) for node, sources in self._shared.items())
         forks = {node: Fork(self._layouts_of(node), own) for node, own in fed if own}
         uses = Counter(key for own in carried.values() for key in own.values())
@@ -192,7 +192,7 @@ class _Walk:
         """Return whether a tensor is the same for all rows. The answer only chooses the way."""
         while not (kind_of(node) == LEAF or self._forward.provenance.is_of_weights(node)):
             if kind_of(node) not in _REARRANGING:
-                return kind_of(node) == TAP_NODE and isinstance(node.layer, layers.Embedding)
+                return is_a_lookup(node)
             node = node.next_functions[0][0]
         return True
 
@@ -212,8 +212,3 @@ class _Walk:
             elif type(key) is tuple:
                 sources.append((key, "a layer's weight depends on the batch"))
         return sources
-
-
-def _sources_of(node: Any) -> list[tuple[int, Place]]:
-    """A tap without work hands its gradient to the layer's own node."""
-    return list(enumerate(node.next_functions))[: 1 if kind_of(node) == TAP_NODE else None]

@@ -212,9 +212,7 @@ class Taps:
 
     def _is_spread(self, shared: Tensor, beside: Tensor) -> bool:
         # A 0-d tensor takes no part in type promotion, but its expansion would.
-        if not (
-            shared.requires_grad and shared.ndim and is_ordinary(shared) and is_ordinary(beside)
-        ):
+        if not (shared.requires_grad and shared.ndim and all(map(is_ordinary, (shared, beside)))):
             return False
         if id(shared) in self._names:
             return shared.shape != beside.shape

@@ -349,6 +349,17 @@ def test_autocast_and_a_scaler(dtype, covers_backward):
     assert monitor.metrics() == {**wanted, "measured_steps": 1, "skipped_steps": 1}
 
 
+@pytest.mark.parametrize("use", [lambda m, x: x + m.w, lambda m, x: x * (1 + m.w)])
+def test_a_forks_float16_part_that_overflows_does_not_spoil_the_step(use):
+    model, seeds = Net(use, w=torch.zeros(1)).half(), torch.tensor([[4e4], [4e4], [-4e4], [-3e4]])
+    monitor = AccordanceMonitor(model)
+    with monitor([0, 0, 1, 1]):
+        model(torch.ones(4, 1).half()).backward(seeds.half())
+    assert monitor.metrics()["accordance"] == near(-1)
+    assert monitor.class_norms == pytest.approx({0: 8e4, 1: 7e4}, rel=1e-3)
+    assert "masked" not in monitor.explain()
+
+
 def test_a_float16_part_that_overflows_does_not_spoil_the_step():
     model, y = nn.Linear(1, 1, bias=False), torch.tensor([0, 0, 1, 1])
     monitor = AccordanceMonitor(model)

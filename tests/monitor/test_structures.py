@@ -351,6 +351,11 @@ EMBEDDINGS = {
     "max norm": (lambda m, ids: m.words(ids), lambda: {"words": table(max_norm=1.0)}, []),
     "time first": (lambda m, ids: m.words(ids.T).transpose(0, 1), lambda: {"words": table()}, []),
     "positions": (positions, lambda: {"words": table(), "places": table(N)}, []),
+    "positions with padding, in a checkpoint": (
+        lambda m, ids: checkpoint(positions, m, ids, use_reentrant=False),
+        lambda: {"words": table(), "places": table(N, padding_idx=1)},
+        [],
+    ),
     "broadcast over its row's tokens, and used as it is": (
         lambda m, ids: (own := m.users(ids[:, :1])) * m.words(ids) + own.sin(),
         lambda: {"words": table(), "users": table()},
