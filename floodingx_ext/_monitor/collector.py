@@ -16,7 +16,7 @@ from floodingx_ext._monitor.rows import Layout
 Key: TypeAlias = str | Place  # a parameter's name, or the place of a tensor that all rows share
 
 # On a CPU, a block of parts should stay in the cache. On a GPU, there should be few calls.
-_BLOCK_BYTES_ON_CPU, _BLOCK_BYTES = 6 << 20, 32 << 20
+_BLOCK_BYTES_ON_CPU, _BLOCK_BYTES = 16 << 20, 32 << 20
 _MOST_BYTES = 128 << 20
 
 _Made = TypeVar("_Made")

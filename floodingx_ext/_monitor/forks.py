@@ -122,7 +122,8 @@ class Forks:
             return
         kind, keys = kind_of(node), self._beneath[node]
         if is_a_lookup(node):
-            return self._into.add(keys[0], node.layer.carry(given[0]))
+            node.layer.carry(given[0], self._into)
+            return
         if kind in _HANDING_ON:
             source, number = node.next_functions[0]
             return self._into.add(keys[0], given[0].to(source._input_metadata[number].device))

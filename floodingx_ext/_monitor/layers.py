@@ -40,7 +40,7 @@ class Layer:
     keeps_its_shape = True
 
     def __init__(self, item: Sequence[int], shared: Sequence[int], input_features: int):
-        self.item, self._shared, self.input_features = item, shared, input_features
+        self.item, self._shared, self.input_features = tuple(item), tuple(shared), input_features
         self.features = math.prod(item)
 
     @property
@@ -72,8 +72,10 @@ class Layer:
         return replaced
 
     def class_sums(self, values: Tensor, layout: Layout) -> Tensor:
-        if spread := [1 + dim for dim, size in enumerate(self._shared) if size < self.item[dim]]:
-            values = values.reshape(-1, *self.item).sum(spread, dtype=widened(values.dtype))
+        if self._shared == self.item:
+            return layout.class_sums(_as_matrix(values, self.features))
+        spread = [1 + dim for dim, size in enumerate(self._shared) if size < self.item[dim]]
+        values = values.reshape(-1, *self.item).sum(spread, dtype=widened(values.dtype))
         return layout.class_sums(_as_matrix(values, math.prod(self._shared)))
 
     def split_weight(
@@ -110,26 +112,32 @@ class Embedding(Layer):
         super().__init__(table.shape[1:], table.shape[1:], 0)
         self._ids, self._size, self._padding = ids, len(table), padding
 
-    def carry(self, parts: Tensor) -> Tensor:
-        """Turn the classes' parts of a result that all rows share into those of the table."""
+    def carry(self, parts: Tensor, into: Collector) -> None:
+        """Take the classes' parts of a result that all rows share."""
+        ids, size = self._lines(into.needs_whole(self.weight_name))
+        parts = self._without_padding(parts.view(len(parts), len(ids), -1))
+        table = parts.new_zeros(len(parts), size, self.features)
+        into.add(self.weight_name, table.index_add_(1, ids, parts))
+
+    def _lines(self, is_whole: bool) -> tuple[Tensor, int]:
+        """Return each id's line in the parts, and how many lines those have."""
         ids = self._ids.flatten()
-        table = parts.new_zeros(len(parts), self._size, self.features)
-        table.index_add_(1, ids, parts.view(len(parts), len(ids), -1))
-        if self._padding is not None:
-            table[:, self._padding].zero_()
-        return table
+        if is_whole or self._size <= len(ids):
+            return ids, self._size
+        # Number the lines in use without `unique`, which would wait for the device.
+        return torch.searchsorted(ids.sort().values, ids.contiguous()), len(ids)
+
+    def _without_padding(self, delta: Tensor) -> Tensor:
+        if self._padding is None:
+            return delta
+        return delta.masked_fill(self._ids.reshape(-1, 1) == self._padding % self._size, 0)
 
     def split_weight(
         self, delta: Tensor, _: Any, into: Collector, layout: Layout, __: bool
     ) -> None:
-        ids, size, classes = self._ids.flatten(), self._size, len(into.labels)
-        delta = delta.reshape(len(ids), -1).to(widened(delta.dtype))
-        if self._padding is not None:
-            delta = delta.masked_fill((ids == self._padding % size)[:, None], 0)
-        is_whole = into.needs_whole(self.weight_name)
-        if size > len(ids) and not is_whole:
-            # Number the rows in use without `unique`, which would wait for the device.
-            ids, size = torch.searchsorted(ids.sort().values, ids.contiguous()), len(ids)
+        is_whole, classes = into.needs_whole(self.weight_name), len(into.labels)
+        ids, size = self._lines(is_whole)
+        delta = self._without_padding(delta.reshape(len(ids), -1).to(widened(delta.dtype)))
         owners = layout.classes(len(ids), ids.device)
         if is_whole:
             parts = delta.new_zeros(classes * size, self.features)

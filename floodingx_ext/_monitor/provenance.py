@@ -15,6 +15,7 @@ from torch import Tensor
 from floodingx_ext._monitor.watched import Contents
 
 _MOST_ROOTS = 64
+_HOLD_NO_TENSOR = {int, bool, torch.Size, torch.dtype, torch.device}
 _HOLD_NO_DATA = {torch.arange, torch.eye, torch.ones, torch.zeros, torch.full, torch.linspace}
 # A stranger of a weight's own shape is an anchor or a mask in these. In a product it is an input.
 _ELEMENTWISE = re.compile(
@@ -83,6 +84,8 @@ class Provenance:
         is_data = type(first) is Tensor and first.requires_grad and id(first) not in self._known
         if is_data and type(made) is Tensor and made.requires_grad:
             return  # as most calls do: a tensor that needs a gradient is data unless it is noted
+        if type(made) in _HOLD_NO_TENSOR:  # as from asking for a shape
+            return
         if results := operands_of([args[0] if call is Tensor.__setitem__ else made], {}):
             origin = self._joined(call, operands_of(args, kwargs))
             for result in results:

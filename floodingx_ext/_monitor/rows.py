@@ -21,7 +21,7 @@ from floodingx_ext._model import rows_by_class
 from floodingx_ext._monitor.precision import widened
 from floodingx_ext._utils import to_device
 
-_MOST_CLASSES_BY_PRODUCT = 32  # above it, adding up each row first takes less arithmetic
+_MOST_CLASSES_BY_PRODUCT = 8  # above it, adding up each row first is faster
 
 
 class Rows:
