@@ -15,8 +15,8 @@ def waits_of(call):
     return standin.waits() - before
 
 
-def readme_blocks(language):
-    return re.findall(f"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+def readme_blocks(language, page="README.md"):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def readme_commands():

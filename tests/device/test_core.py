@@ -1,6 +1,5 @@
 """The functions, the tracker, the probe and ``Flooding``, against the CPU and the definition."""
 
-import contextlib
 import copy
 import io
 import itertools
@@ -40,17 +39,15 @@ def bert_loader():
     return DataLoader([{"input_ids": row, "labels": i % 2} for i, row in enumerate(ids)], 8)
 
 
-@pytest.mark.parametrize("number", range(len(readme_blocks("python"))))
-def test_every_python_block_of_the_readme_runs(device, capsys, number):
-    block, model = readme_blocks("python")[number], make_bert().to(device)
-    names = {"model": model, "loader": bert_loader(), "device": device, "epochs": 2}
-    names["optimizer"] = torch.optim.AdamW(model.parameters())
-    with contextlib.nullcontext() if "device" in block else device:
-        exec(block, names)
-    assert next(names["model"].parameters()).device == device
-    assert capsys.readouterr().out
-    if '"auto"' in block:
-        assert len(names["flooding"].search.result().history) == 8
+def test_the_python_blocks_of_the_readme_run_one_after_the_other(device, capsys, recwarn):
+    names = {}
+    for block in readme_blocks("python"):
+        with device:
+            exec(block, names)
+        assert capsys.readouterr().out
+    assert names["model"].weight.device == device
+    assert len(names["flooding"].search.result().history) == 8
+    assert not [warning for warning in recwarn if "batches an epoch" in str(warning.message)]
 
 
 @pytest.mark.parametrize("is_spread", [False, True])
