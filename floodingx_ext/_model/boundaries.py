@@ -36,6 +36,7 @@ class Trail:
         self._marks: list[_Mark] = []
         self._peaks: list[Tensor] = []
         self._passes_to_measure = 1
+        self.optimizer_steps = 0  # of any optimizer
         _hear_of_optimizer_steps()
         _TRAILS.add(self)
 
@@ -89,6 +90,7 @@ class Trail:
         ]
 
     def _note_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer_steps += 1
         own = {id(mark.parameter) for mark in self._marks}
         if own and not own.isdisjoint(map(id, parameters_of(optimizer))):
             self._end_step(optimizer)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from floodingx_ext._accordance import is_sharded
+from floodingx_ext._model import Trail
 from floodingx_ext._monitor.watched import Watched
 
 
@@ -51,8 +52,15 @@ class Shards:
                 self._found[name] = parameter
         return list(self._found.values())
 
-    @torch.no_grad()
-    def grad_states(self, model: nn.Module) -> list[tuple[int, int]]:
-        """These stay the same in a backward pass whose gradients FSDP holds back for the next."""
-        grads: list[Any] = [own.grad for own in self.of(model) if own.grad is not None]
-        return [(id(g), (g.to_local() if is_sharded(g) else g)._version) for g in grads]
+    def watch(self, model: nn.Module, trail: Trail) -> Callable[[], bool]:
+        """Return a function that says whether FSDP has held back the gradients since this call."""
+        weights = self.of(model)
+
+        @torch.no_grad()
+        def state() -> object:
+            found: list[Any] = [*weights, *(p.grad for p in self.of(model) if p.grad is not None)]
+            versions = [(id(t), (t.to_local() if is_sharded(t) else t)._version) for t in found]
+            return versions, trail.optimizer_steps
+
+        before = state()
+        return lambda: state() == before

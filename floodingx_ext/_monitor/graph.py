@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
@@ -18,6 +19,11 @@ LEAF = "AccumulateGrad"
 
 def place_of(value: Tensor | GradientEdge) -> Place:
     return (get_gradient_edge(value) if isinstance(value, Tensor) else value)[:2]
+
+
+def node_of(tensor: Tensor) -> Any:
+    """Under ``no_grad`` no node is made, and asking a view that was changed there would raise."""
+    return tensor.grad_fn if torch.is_grad_enabled() else None
 
 
 def kind_of(node: Any) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from floodingx_ext._monitor.forward import Forward
-from floodingx_ext._monitor.graph import kind_of
+from floodingx_ext._monitor.graph import kind_of, node_of
 from floodingx_ext._monitor.moves import BASIC, EVERYTHING, Move
 from floodingx_ext._monitor.rules import Edge, batch_first, node_names
 from floodingx_ext._monitor.taps import Call
@@ -53,9 +53,9 @@ class Indexing:
         return result
 
     def assign(self, call: Call, tensor: Tensor, index: Any, values: Any) -> Any:
-        before = tensor.grad_fn
+        before = node_of(tensor)
         call(tensor, index, values)
-        if tensor.grad_fn is before:
+        if node_of(tensor) is before:
             return
         if kind_of(tensor.grad_fn) in _PUTS:
             self._note(tensor, Move.of(tensor.grad_fn, tensor.ndim, index, puts=True))
@@ -63,9 +63,9 @@ class Indexing:
             self._note_copy(tensor, tensor.detach()[index])
 
     def copy(self, call: Call, tensor: Tensor, *rest: Any, **options: Any) -> Any:
-        before = tensor.grad_fn
+        before = node_of(tensor)
         result = call(tensor, *rest, **options)
-        if tensor._base is not None and tensor.grad_fn is not before:
+        if tensor._base is not None and node_of(tensor) is not before:
             self._note_copy(tensor, tensor)
         return result
 
@@ -73,7 +73,7 @@ class Indexing:
         self, call: Call, input: Tensor, dim: Any, index: Tensor, *rest: Any, **options: Any
     ) -> Any:
         result = call(input, dim, index, *rest, **options)
-        if torch.is_grad_enabled() and kind_of(result.grad_fn) in _PUTS:
+        if kind_of(node_of(result)) in _PUTS:
             self._note(
                 result, _along(input, dim, index, puts=True, by_value="scatter" in call.__name__)
             )

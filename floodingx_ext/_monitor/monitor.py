@@ -108,7 +108,7 @@ class AccordanceMonitor:
         if not (self._is_open and (self._goes_on or self._trail.goes_on())):
             self._begin_step(holds=ends_step is False)
         self._is_inside, is_held_back = True, False
-        before = self._shards.grad_states(self._model) if self._sharded else None
+        holds_back = self._shards.watch(self._model, self._trail) if self._sharded else None
         try:
             if (watcher := self._watcher(labels, ends_step)) is None:
                 yield
@@ -116,15 +116,13 @@ class AccordanceMonitor:
             else:
                 with watcher.watching():
                     yield
-            is_held_back = before is not None and before == self._shards.grad_states(self._model)
+            is_held_back = holds_back is not None and holds_back()
         except BaseException:
             self._drop_step()
             raise
         finally:
-            self._is_inside, self._goes_on = (
-                False,
-                is_held_back if ends_step is None else not ends_step,
-            )
+            self._is_inside = False
+            self._goes_on = is_held_back if ends_step is None else not ends_step
         if ends_step:
             self._end_step()
 

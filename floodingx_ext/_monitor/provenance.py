@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from floodingx_ext._monitor.graph import node_of
 from floodingx_ext._monitor.watched import Contents
 
 _MOST_ROOTS = 64
@@ -115,7 +116,7 @@ class Provenance:
             self._known.pop(id(result), None)
             return
         self._remember(result, origin)
-        if origin is not None and (node := result.grad_fn) is not None:
+        if origin is not None and (node := node_of(result)) is not None:
             self._nodes[node] = origin.roots
 
     def _remember(self, tensor: Tensor, origin: Origin | None) -> None:

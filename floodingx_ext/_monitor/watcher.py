@@ -102,7 +102,7 @@ class Watcher(TorchFunctionMode):
         return result
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if (tapping := TAPPED.get(func)) and not is_transformed():
+        if (tapping := TAPPED.get(func)) and torch.is_grad_enabled() and not is_transformed():
             return tapping(self._taps, func, *args, **kwargs)
         if (noting := INDEXED.get(func)) and not self._is_in_backward:
             return noting(self._indexing, func, *args, **kwargs)

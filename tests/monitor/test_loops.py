@@ -102,6 +102,25 @@ def test_labels_may_be_any_groups_and_parameters_any_part():
     assert monitor.metrics()["accordance"] == near(mean_cosine([grads[2:] for grads in found]))
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda view: view.copy_(torch.ones(2, 6)),
+        lambda view: view.__setitem__(0, 1.0),
+        lambda view: F.linear(torch.ones(6), view),
+        lambda view: torch.ones(3, 2, 6) * view,
+    ],
+)
+def test_a_view_whose_node_torch_would_refuse_to_show_is_left_alone(use):
+    model, batch = make_model(), make_batch(LABELS)
+    monitor = AccordanceMonitor(model)
+    with monitor(LABELS):
+        with torch.no_grad():
+            use(model[0].weight[:2].mul_(2))
+        loss_of(model)(batch).backward()
+    assert monitor.metrics()["accordance"] == near(expected(model, batch))
+
+
 def test_a_layer_that_is_unfrozen_later_is_watched_from_then_on():
     model, batch = make_model(), make_batch(LABELS)
     model[0].requires_grad_(False)

@@ -213,6 +213,17 @@ def sharded(model, *layers):
     return model
 
 
+def check_fsdp2_steps_that_end_inside_the_block_are_not_joined(_):
+    model, batch = sharded(make_model()), make_batch([0, 1, 2])
+    monitor, optimizer = AccordanceMonitor(model, every=2), torch.optim.SGD(model.parameters())
+    for _ in range(5):
+        with monitor(batch[1]):
+            loss_of(model)(batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert monitor.metrics()["measured_steps"] == 3
+
+
 def check_fsdp2_refuses_masked_passes_with_a_way_on(_):
     def step(**options):
         model = sharded(copy.deepcopy(local))
