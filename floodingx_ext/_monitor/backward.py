@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from floodingx_ext._monitor import foreign
+from floodingx_ext._monitor import foreign, masked
 from floodingx_ext._monitor.axes import check_first_dimensions
 from floodingx_ext._monitor.check import Check, raise_if_on_host
 from floodingx_ext._monitor.forward import Forward
@@ -126,12 +126,8 @@ class BackwardPass:
     def _find_repeats(self) -> foreign.Repeats:
         forward, slow = self.forward, self.plan.slow
         if forward.watched.sharded:
-            raise ValueError(
-                f"The gradient of {forward.watched.listed(slow)} takes one more backward pass for "
-                f"each class, because {next(iter(slow.values()))}. FSDP frees the weights in the "
-                "loop's own pass, so it allows no other."
-                f"{forward.watched.advice_to_leave_out(slow)}"
-            )
+            cause = "FSDP frees the weights in the loop's own pass, so it allows no other."
+            raise masked.refusal(forward.watched, slow, cause)
         return foreign.Repeats(self.inside, slow, forward.watched, forward.made_unseen)
 
 

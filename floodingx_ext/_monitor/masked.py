@@ -68,11 +68,16 @@ def failures_explained(watched: Watched, slow: Mapping[str, str]) -> Iterator[No
             )
         else:
             cause = f"torch could not run them: {error}"
-        raise ValueError(
-            f"The gradient of {watched.listed(slow)} takes one more backward pass for "
-            f"each class, because {next(iter(slow.values()))}. {cause}"
-            f"{watched.advice_to_leave_out(slow)}"
-        ) from error
+        raise refusal(watched, slow, cause) from error
+
+
+def refusal(watched: Watched, slow: Mapping[str, str], cause: str) -> ValueError:
+    """``cause`` says why the passes that ``slow`` needs cannot run."""
+    return ValueError(
+        f"The gradient of {watched.listed(slow)} takes one more backward pass for "
+        f"each class, because {next(iter(slow.values()))}. {cause}"
+        f"{watched.advice_to_leave_out(slow)}"
+    )
 
 
 def pushed_down(

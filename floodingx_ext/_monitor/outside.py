@@ -5,13 +5,12 @@ Only a penalty on the weights belongs to no class.
 
 import dataclasses
 import enum
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from floodingx_ext._monitor import foreign
 from floodingx_ext._monitor.forward import Forward
-from floodingx_ext._monitor.graph import LEAF, Place, kind_of, shape_of
+from floodingx_ext._monitor.graph import LEAF, Place, kind_of, size_of
 from floodingx_ext._monitor.rules import node_names
 from floodingx_ext._monitor.taps import TAP_NODE
 
@@ -129,7 +128,7 @@ def _through(place: Place, way: _Way, edges: list[tuple[int, Place]], forward: F
         return way._replace(gradient=_Gradient.PENALTY)
     is_unary = len(edges) == 1 or kind in _SELECTIONS
     places = (place, *(source for _, source in edges))
-    if is_unary and not name and all(math.prod(shape_of(*own)) == 1 for own in places):
+    if is_unary and not name and all(size_of(*own) == 1 for own in places):
         return way
     return way._replace(gradient=_Gradient.OF_DATA)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from floodingx_ext._monitor import foreign
 from floodingx_ext._monitor.forward import Forward
-from floodingx_ext._monitor.graph import LEAF, Place, kind_of, shape_of
+from floodingx_ext._monitor.graph import LEAF, Place, kind_of, shape_of, size_of
 from floodingx_ext._monitor.moves import Move
 from floodingx_ext._monitor.rows import Layout, Lines
 from floodingx_ext._monitor.rules import KEEP_STRIDE, RULES, input_stride
@@ -46,7 +46,7 @@ def _picks(output: Place, shape: tuple[int, ...], forward: Forward) -> list[tupl
         seen.add(item)
         move, sources = forward.moves.get(node), node.next_functions
         if move and not move.puts and (move.width == stride or count < 2):
-            if math.prod(shape_of(node, number)) == count * move.width:
+            if size_of(node, number) == count * move.width:
                 found.append((node, move))
         elif count < 2:  # one line or none has no axis to follow
             pending += [(source, stride) for source in sources]

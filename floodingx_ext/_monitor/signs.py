@@ -3,13 +3,12 @@
 A sign changes no cosine within a step, but it does between the steps that a tracker pairs.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, cast
 
 from torch import Tensor
 
-from floodingx_ext._monitor.graph import Place, kind_of, shape_of
+from floodingx_ext._monitor.graph import Place, kind_of, size_of
 from floodingx_ext._monitor.provenance import Provenance
 from floodingx_ext._utils import private
 
@@ -17,7 +16,7 @@ from floodingx_ext._utils import private
 def flooding_sign(roots: Sequence[Place], provenance: Provenance) -> Tensor | None:
     """Return 1 or -1 on the loss's device, or None if the loss is not flooded as a whole."""
     node, user = roots[0][0] if len(roots) == 1 else None, None
-    while node is not None and math.prod(shape_of(node, 0)) == 1:
+    while node is not None and size_of(node, 0) == 1:
         if _is_reflection(node):
             return 1 - 2 * cast(Tensor, private(node, "_saved_condition")).reshape(()).int()
         if _is_written_out(node, user):

@@ -148,32 +148,19 @@ def test_swin():
     check(model, with_own_loss(pixel_values=torch.randn(6, 3, 8, 8).double()), LABELS)
 
 
-class Kernel(torch.autograd.Function):
-    """Stands for a kernel of the Hub: it runs a layer's own forward pass, and can do so once."""
-
-    @staticmethod
-    def forward(ctx, forward, *tensors):
-        with torch.enable_grad():
-            ctx.leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-            ctx.results = forward(*ctx.leaves)
-        return ctx.results.detach()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return None, *torch.autograd.grad(ctx.results, ctx.leaves, grad)
-
-
 def test_layers_that_transformers_has_swapped_for_kernels_take_the_fast_way():
+    opaque = pytest.importorskip("tests.standin.hub").Opaque.apply
+
     def normalise(x, weight):
-        return weight * nn.functional.rms_norm(x, [16], eps=1e-6)
+        return [weight * nn.functional.rms_norm(x, [16], eps=1e-6)]
 
     def run(model):
         for module in model.modules():
             name = getattr(module, "kernel_layer_name", None)
             if name == "RMSNorm":
-                module.forward = lambda x, own=module: Kernel.apply(normalise, x, own.weight)
+                module.forward = lambda x, own=module: opaque(normalise, x, own.weight)[0]
             elif name == "SiLU":
-                module.forward = lambda x: Kernel.apply(nn.functional.silu, x)
+                module.forward = lambda x: opaque(lambda x: [nn.functional.silu(x)], x)[0]
         return plain(model)
 
     model, plain = text_model("Llama"), with_own_loss(**texts())
