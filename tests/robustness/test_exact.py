@@ -2,8 +2,10 @@
 
 import copy
 import json
+import re
 import shlex
 import shutil
+import time
 from pathlib import Path
 
 import pandas
@@ -146,6 +148,21 @@ def test_the_time_left_is_estimated_from_whole_batches_of_examples(options, caps
     attack(keyword_rule("good", "fine", "great"), rows, attack="one-typo", **options)
     lines = [line for line in capsys.readouterr().err.splitlines() if line.endswith(" left")]
     assert lines == ["example 40/40  00:00 left"]
+
+
+def test_a_slow_model_shows_progress_and_saves_its_work_as_it_goes(options, capsys, monkeypatch):
+    scored, saved_at = [], {}
+
+    def slow(texts):
+        scored.extend(texts)
+        files = Path("runs").glob("*/one-typo/examples.jsonl")
+        saved_at[len(scored)] = sum(len(file.read_text().splitlines()) for file in files)
+        return keyword_rule("splendid")(texts)
+
+    monkeypatch.setattr(time, "monotonic", lambda: len(scored))  # a second for each text
+    assert attack(slow, numbered(KINDS * 4), attack="one-typo", **options).accuracy == 60
+    assert len(re.findall(r"example \d+/40", capsys.readouterr().err)) > 5
+    assert saved_at[max(saved_at)] > 35
 
 
 def test_a_success_must_fool_the_model_on_that_text_alone(options):

@@ -15,7 +15,8 @@ from floodingx_ext.robustness._attacks.resources import Resources
 from floodingx_ext.robustness._victims.victim import Victim
 
 _FIRST_ROUND, _LONGEST_ROUND = 8, 64  # in edits of each example; most failures come early
-_CHARACTERS_AT_ONCE = 2_000_000  # of edited texts, which bounds the work that a kill can lose
+_CHARACTERS_AT_ONCE = 2_000_000  # of edited texts, which bounds the memory
+_SECONDS_AT_ONCE = 30  # which bounds the wait for progress, and the work that a kill can lose
 _ROWS_TO_TIME = 32
 
 
@@ -65,17 +66,21 @@ class EveryEdit:
         return _Pending(example, list(filter(None, in_turn)))
 
     def attack(self, victim: Victim, examples: Sequence[Example]) -> Generator[Outcome, None, None]:
-        if examples:
-            self._announce(victim, examples)
-        window, characters = [], 0
+        if not examples:
+            return
+        seconds_per_text = self._estimate_time(victim, examples)
+        window, characters, seconds = [], 0, 0.0
         for number, example in enumerate(examples, 1):
             window.append(self._pending(victim, example))
             characters += window[-1].characters
-            if characters >= _CHARACTERS_AT_ONCE or number == len(examples):
+            seconds += len(window[-1].edits) * seconds_per_text
+            is_full = characters >= _CHARACTERS_AT_ONCE or seconds >= _SECONDS_AT_ONCE
+            if is_full or number == len(examples):
                 yield from _attack_together(victim, window)
-                window, characters = [], 0
+                window, characters, seconds = [], 0, 0.0
 
-    def _announce(self, victim: Victim, examples: Sequence[Example]) -> None:
+    def _estimate_time(self, victim: Victim, examples: Sequence[Example]) -> float:
+        """Say how long the attack may take, and return the seconds for one text."""
         sample, started = examples[:: len(examples) // _ROWS_TO_TIME + 1], time.monotonic()
         victim.logits([example.texts for example in sample])
         seconds_per_text = (time.monotonic() - started) / len(sample)
@@ -86,6 +91,7 @@ class EveryEdit:
             f"{tqdm.format_interval(texts * seconds_per_text)} if no example fails early.",
             file=sys.stderr,
         )
+        return seconds_per_text
 
 
 def _attack_together(victim: Victim, window: Sequence[_Pending]) -> Iterator[Outcome]:
