@@ -1,6 +1,7 @@
 """Fine-tune a BERT with flooding in a plain PyTorch loop, and watch gradient accordance."""
 
 import argparse
+import math
 import random
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
 
-from floodingx_ext import Flooding, accordance, flood
+from floodingx_ext import AccordanceMonitor, Flooding, flood
 
 Batch = dict[str, Tensor]
 
@@ -54,8 +55,8 @@ def main(args: argparse.Namespace) -> None:
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForSequenceClassification.from_pretrained(args.model, num_labels=len(classes))
-    parameters = list(model.to(device).parameters())
-    optimizer = torch.optim.AdamW(parameters, args.learning_rate)
+    optimizer = torch.optim.AdamW(model.to(device).parameters(), args.learning_rate)
+    monitor = AccordanceMonitor(model, every=4)
 
     def collate(chosen: list[tuple[str, str]]) -> Batch:
         texts = [text for text, _ in chosen]
@@ -67,19 +68,6 @@ def main(args: argparse.Namespace) -> None:
         loss: Tensor = model(**batch).loss
         return loss
 
-    def class_accordance(batch: Batch) -> float:
-        labels = batch["labels"].unique()
-        if len(labels) < 2:
-            return float("nan")
-        parts = [
-            {key: value[batch["labels"] == label] for key, value in batch.items()}
-            for label in labels
-        ]
-        grads = [
-            torch.autograd.grad(loss_fn(part), parameters, allow_unused=True) for part in parts
-        ]
-        return accordance(grads, labels).item()
-
     loader = DataLoader(rows[held_out:], args.batch_size, shuffle=True, collate_fn=collate)  # type: ignore[arg-type,var-annotated]
     validation = DataLoader(rows[:held_out], 64, collate_fn=collate)  # type: ignore[arg-type,var-annotated]
     auto = (
@@ -89,13 +77,12 @@ def main(args: argparse.Namespace) -> None:
     progress = tqdm(total=args.epochs * len(loader), unit="step", disable=None)
     for epoch in range(1, args.epochs + 1):
         model.train()
-        losses, cosines = [], []
-        for step, batch in enumerate(loader):
-            if step % 4 == 0:
-                cosines.append(class_accordance(batch))
-            loss = loss_fn(batch)
+        losses = []
+        for batch in loader:
             optimizer.zero_grad()
-            (auto(loss) if auto else flood(loss, args.level)).backward()
+            with monitor(batch["labels"]):
+                loss = loss_fn(batch)
+                (auto(loss) if auto else flood(loss, args.level)).backward()
             optimizer.step()
             losses.append(loss.item())
             progress.update()
@@ -106,7 +93,7 @@ def main(args: argparse.Namespace) -> None:
         level = auto.level if auto else args.level
         progress.write(
             f"epoch {epoch:2}  raw loss {sum(losses) / len(losses):.3f}  "
-            f"accordance {torch.tensor(cosines).nanmean():+.3g}  "
+            f"accordance {monitor.metrics().get('accordance', math.nan):+.3g}  "
             f"flood level {'not found' if level is None else format(level, '.3g')}  "
             f"held-out accuracy {right / held_out:.2f}"
         )

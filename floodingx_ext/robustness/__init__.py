@@ -1,4 +1,4 @@
-"""Attacks on text classifiers, and verdicts on them. Needs the extra ``[attack]``."""
+"""Attacks on text classifiers, and verdicts on them. Needs the extra ``[train]``."""
 
 from floodingx_ext.robustness._attacks.command import ATTACK, AttackResult, attack
 from floodingx_ext.robustness._judging.comparison import Comparison

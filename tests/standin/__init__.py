@@ -2,7 +2,7 @@
 
 FLOODINGX_TEST_DEVICE=mps or cuda installs it when this package is imported, which must happen
 before torch is. Without the variable, the import has no effect. It needs Linux and a CPU build of
-torch. docs/architecture.md says what it can show and what it cannot.
+torch. tests/standin/README.md says what it can show and what it cannot.
 """
 
 import ctypes
