@@ -1,8 +1,7 @@
-"""Runs the README's sweep, and judges its models on a search and on people's own misspellings."""
+"""Flooding and training on edits on a 2-layer BERT, also against people's own misspellings."""
 
 import argparse
 import json
-import shutil
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,12 +18,11 @@ from floodingx_ext._edits import Edit, words
 from floodingx_ext.robustness import compare
 from floodingx_ext.robustness._attacks.folder import AttackFolder
 from floodingx_ext.robustness._judging.metrics import formatted, paired_difference
-from floodingx_ext.robustness._verdict.sweep import Sweep
 from floodingx_ext.robustness._victims.victim import Victim
 
 RESULTS = Path(__file__).parent / "results" / "evidence.json"
 SEEDS = (1, 2, 3)
-COMMAND = """
+_COMMAND = """
     compare --dataset sst2 --rows 8000 --epochs 12 --seeds 1 2 3
     --model google/bert_uncased_L-2_H-128_A-2 --learning-rate 3e-4
     --levels 0.02 0.05 0.1 0.3 --edits 0.25 --attacks one-typo one-synonym --examples 872
@@ -67,7 +65,7 @@ def _against_misspellings(models: Mapping[str, Sequence[Path]], rows: Any) -> di
 
 
 def run(work: Path, flags: Sequence[str]) -> dict[str, Any]:
-    if floodingx([*COMMAND.split(), f"--output={work}", *flags]):
+    if floodingx([*_COMMAND.split(), f"--output={work}", *flags]):
         raise SystemExit(1)
     verdict = json.loads((work / "verdict.json").read_text())
     recipes = ("plain", f"flooding-{verdict['sweep']['best']}", "plain+edits")
@@ -85,33 +83,15 @@ def run(work: Path, flags: Sequence[str]) -> dict[str, Any]:
         output=work.with_name(f"{work.name}-search"),
     ).as_json()
     kept = ("examples", "comparisons", "figures")
-    return {key: verdict[key] for key in (*kept, "sweep")} | {
+    return {key: verdict[key] for key in kept} | {
         "search": {key: searched[key] for key in kept},
         "misspellings": _against_misspellings(models, rows),
     }
 
 
-def _ranges(sweep: Sweep) -> str:
-    rows, flooded = [], sweep.levels[1:]
-    for index, search in enumerate(sweep.searches):
-        inside = [own for own in flooded if search["low"] <= own["level"] <= search["high"]]
-        best = max(flooded, key=lambda own: own["choosing_by_seed"][index])
-        gain = best["exact_by_seed"][index] - sweep.levels[0]["exact_by_seed"][index]
-        rows.append(
-            [
-                search["seed"],
-                f"{search['low']:.3f} to {search['high']:.3f}",
-                f"{len(inside)} of {len(flooded)}",
-                best["level"],
-                "yes" if best in inside else "no",
-                f"{gain:+.1f}",
-            ]
-        )
-    header = ["seed", "range", "levels in it", "best level", "is it in the range?", "its gain"]
-    return markdown_table(header, rows)
+def tables(results: Path) -> str:
+    result = json.loads(results.read_text())
 
-
-def _other_edits(result: Mapping[str, Any]) -> str:
     def row(title: str, verdict: Mapping[str, Any], stage: str) -> list[str]:
         plain = next(iter(verdict["figures"].values()))
         accuracy = statistics.fmean(seed["accuracy"][stage] for seed in plain)
@@ -133,13 +113,6 @@ def _other_edits(result: Mapping[str, Any]) -> str:
     return markdown_table(["accuracy under", plain, *(f"{name} gains" for name in others)], rows)
 
 
-def tables(results: Path) -> str:
-    result = json.loads(results.read_text())
-    sweep = Sweep(**result["sweep"])
-    header, *levels = sweep.table()
-    return "\n".join([markdown_table(header, levels), _ranges(sweep), _other_edits(result)])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to compare.")
     parser.add_argument("--results", type=Path, default=RESULTS, help="a new file starts the runs")
@@ -147,7 +120,6 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     if not args.results.exists():
         args.results.write_text(json.dumps(run(args.work, flags)) + "\n")
-        shutil.copy(args.work / "sweep.png", args.results.with_suffix(".png"))
     print(tables(args.results))
 
 

@@ -43,6 +43,8 @@ def draw_losses(axes: "Axes", readings: Sequence[Record]) -> None:
     if any(reading["validation_loss"] is not None for reading in readings):
         validation = _column(readings, "validation_loss")
         axes.plot(steps, validation, ".-", color="C1", label="validation loss")
+    if all(reading["loss"] > 0 for reading in readings):
+        axes.set_yscale("log")  # a level is a small share of the first loss
 
 
 def draw_accordance(axes: "Axes", readings: Sequence[Record], threshold: float | None) -> None:

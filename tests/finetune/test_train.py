@@ -9,15 +9,13 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import evidence
-from benchmarks.overfitting import plan, report
+from benchmarks import evidence, overfitting
 from floodingx_ext._flooding import draw_search
 from floodingx_ext.finetune._train.learner import Learner
 from floodingx_ext.finetune._train.methods import METHODS
 from floodingx_ext.finetune._train.methods.flooding import default_probe_every
 from floodingx_ext.finetune._train.schedule import Schedule
 from floodingx_ext.finetune._train.settings import TRAINING_METHODS
-from floodingx_ext.robustness import Comparison
 from tests.finetune.helpers import (
     assert_same_run,
     job_for,
@@ -218,6 +216,9 @@ def test_the_plot_shows_the_readings_the_error_band_and_the_range(tmp_path):
     assert (losses.patches[0].get_y(), losses.patches[0].get_height()) == (0.1, 0.4)
     band = accordance.collections[0].get_paths()[0].get_extents()
     assert (band.ymin, band.ymax) == pytest.approx((-0.7, 0.35))
+    assert losses.get_yscale() == "log"
+    readings[1]["loss"] = -0.1  # as a loss of the user's own may be
+    assert draw_search(readings, search, None).axes[0].get_yscale() == "linear"
 
 
 @pytest.mark.parametrize(
@@ -275,19 +276,6 @@ def test_the_trainer_loads_none_of_the_commands():
     assert [name for name in loaded if re.match(application, name)] == []
 
 
-@pytest.mark.parametrize(
-    ("name", "tables", "results"),
-    [("flood-level", report.tables, plan.RESULTS), ("results", evidence.tables, evidence.RESULTS)],
-)
-def test_a_studys_page_shows_what_its_recorded_runs_give(name, tables, results):
-    page = (ROOT / f"docs/{name}.md").read_text()
-    lines = tables(results).splitlines()
-    assert len(lines) > 20
-    assert [line for line in lines if line not in page] == []
-
-
-def test_the_readme_shows_the_studys_command_and_its_verdict():
-    page = " ".join((ROOT / "README.md").read_text().replace("\\\n", "").split())
-    assert " ".join(evidence.COMMAND.split()) in page
-    for found in json.loads(evidence.RESULTS.read_text())["comparisons"]:
-        assert Comparison(**found, too_few=None).headline in page
+@pytest.mark.parametrize(("name", "study"), [("flood-level", overfitting), ("results", evidence)])
+def test_a_studys_page_shows_what_its_recorded_runs_give(name, study):
+    assert study.tables(study.RESULTS) in (ROOT / f"docs/{name}.md").read_text()

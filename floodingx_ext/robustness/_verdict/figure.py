@@ -35,7 +35,7 @@ def draw_sweep(sweep: Sweep, rivals: Mapping[str, Mapping[str, float]]) -> "Figu
             accordance.legend(fontsize="small")
     for low, high in sweep.ranges:
         losses.axhspan(low, high, alpha=_RANGE_OPACITY / len(sweep.ranges), **_RANGE)
-    losses.set(title="The plain run of each seed", ylabel="Loss", yscale="log")
+    losses.set(title="The plain run of each seed", ylabel="Loss")
     accordance.set(xlabel="Step", ylabel="Accordance")
     figure.legend(*exact.get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure

@@ -1,1 +1,0 @@
-"""Does gradient accordance capture overfitting? Run ``python -m benchmarks.overfitting``."""
