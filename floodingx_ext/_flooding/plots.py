@@ -44,7 +44,12 @@ def draw_losses(axes: "Axes", readings: Sequence[Record]) -> None:
         validation = _column(readings, "validation_loss")
         axes.plot(steps, validation, ".-", color="C1", label="validation loss")
     if all(reading["loss"] > 0 for reading in readings):
+        from matplotlib.ticker import LogLocator
+
         axes.set_yscale("log")  # a level is a small share of the first loss
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=99))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.minorticks_off()
 
 
 def draw_accordance(axes: "Axes", readings: Sequence[Record], threshold: float | None) -> None:
