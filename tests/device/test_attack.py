@@ -39,9 +39,10 @@ def test_the_commands_of_the_readme(floodingx, small_model, resource_flags, tmp_
     commands = readme_commands()
     assert commands
     for number, words in enumerate(commands):
-        words = re.sub(r"--(dataset|rows|seeds)( \w+)+", "", " ".join(words)).split()
+        words = re.sub(r"--validation-file \S+", "", " ".join(words)).split()
         own = [f"--model={small_model}", f"--file={write_rows(tmp_path / 'rows.csv')}"]
-        own += [f"--output={tmp_path / str(number)}", *resource_flags[:-1], "--epochs=2"]
+        own += [f"--output={tmp_path / str(number)}", "--epochs=2"]
+        own += resource_flags[:-1] if words[0] == "compare" else []
         assert floodingx(*words, *own)
         assert f"x {device.type}." in floodingx.err
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import evidence, overfitting
+from benchmarks import bert_base, evidence, overfitting
 from floodingx_ext._flooding import draw_search
 from floodingx_ext.finetune._train.learner import Learner
 from floodingx_ext.finetune._train.methods import METHODS
@@ -279,3 +279,20 @@ def test_the_trainer_loads_none_of_the_commands():
 @pytest.mark.parametrize(("name", "study"), [("flood-level", overfitting), ("results", evidence)])
 def test_a_studys_page_shows_what_its_recorded_runs_give(name, study):
     assert study.tables(study.RESULTS) in (ROOT / f"docs/{name}.md").read_text()
+
+
+def test_the_results_page_shows_the_recorded_study_of_bert_base():
+    page = (ROOT / "docs/results.md").read_text()
+    assert [table for table in bert_base.tables(bert_base.RESULTS) if table not in page] == []
+
+
+def test_the_study_of_bert_base_keeps_what_earlier_folders_gave(tmp_path):
+    (tmp_path / "empty").mkdir()
+    for folder in (ROOT / "tests/stored", tmp_path / "empty"):
+        bert_base.record(folder, results := tmp_path / "study.json")
+    turns, gains = bert_base.tables(results)
+    assert "| run-1-find-level | 6 | 0.697, at step 6 | none |" in turns
+    assert "flooding at 0.37 gains |" in gains
+    assert "| no attack | 100.0 | +0.0 (-46.2 to +46.2) |" in gains
+    bert_base.plot(results)
+    assert results.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
