@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from benchmarks.evidence import gain_row
 from benchmarks.timing import markdown_table
 from floodingx_ext import LevelSearch
-from floodingx_ext._flooding import LevelResult, draw_accordance, draw_losses
+from floodingx_ext._flooding import draw_accordance, draw_losses
 from floodingx_ext._utils import new_figure, saved_figure
-from floodingx_ext.finetune._train import SEARCH, StoredRun, readings_in
-from floodingx_ext.robustness._judging.metrics import formatted
+from floodingx_ext.finetune._train import SEARCH, StoredRun, first_turn, readings_in
 
 Record = Mapping[str, Any]
 
@@ -43,20 +43,11 @@ def record(folder: Path, results: Path) -> None:
     results.write_text(json.dumps(study) + "\n")
 
 
-def _first_turn(run: Record) -> LevelResult:
-    """Read as far as two-run Flooding-X would."""
-    search = LevelSearch()
-    for reading in readings_in(run["readings"]):
-        search.update(**vars(reading))
-        if search.result().has_turned:
-            break
-    return search.result()
-
-
 def _turns(study: Record) -> str:
     rows = []
     for name, run in study["runs"].items():
-        readings, search = run["readings"], _first_turn(run)
+        readings = run["readings"]
+        search = first_turn(readings, LevelSearch())
         best = min(readings, key=lambda reading: reading["validation_loss"])
         level = "none" if search.level is None else f"{search.level:.3f}"
         lowest = f"{best['raw_loss']:.3f}, at step {best['step']:,}"
@@ -69,11 +60,7 @@ def _gains(verdict: Record) -> str:
     plain, *flooded = (seeds[0] for seeds in verdict["figures"].values())
     titles = [f"flooding at {own['flood_level']:.2g} gains" for own in flooded]
     rows = [
-        [
-            title,
-            f"{plain['accuracy'][stage]:.1f}",
-            *(formatted(found["gains"][stage], True) for found in verdict["comparisons"]),
-        ]
+        gain_row(title, verdict, stage)
         for stage, title in _STAGES.items()
         if stage in plain["accuracy"]
     ]
@@ -93,7 +80,7 @@ def plot(results: Path) -> None:
         readings = list(map(vars, readings_in(run["readings"])))
         draw_losses(losses, readings)
         draw_accordance(accordance, readings, None)
-        if level := _first_turn(run).level:
+        if level := first_turn(run["readings"], LevelSearch()).level:
             losses.axhline(level, color="C2", linewidth=1, label="level of the turn")
         losses.set_title(name)
         accordance.set_xlabel("step")

@@ -89,26 +89,26 @@ def run(work: Path, flags: Sequence[str]) -> dict[str, Any]:
     }
 
 
+def gain_row(title: str, verdict: Mapping[str, Any], stage: str) -> list[str]:
+    plain = next(iter(verdict["figures"].values()))
+    accuracy = statistics.fmean(seed["accuracy"][stage] for seed in plain)
+    gains = (formatted(found["gains"][stage], True) for found in verdict["comparisons"])
+    return [title, f"{accuracy:.1f}", *gains]
+
+
 def tables(results: Path) -> str:
     result = json.loads(results.read_text())
-
-    def row(title: str, verdict: Mapping[str, Any], stage: str) -> list[str]:
-        plain = next(iter(verdict["figures"].values()))
-        accuracy = statistics.fmean(seed["accuracy"][stage] for seed in plain)
-        gains = (formatted(found["gains"][stage], True) for found in verdict["comparisons"])
-        return [title, f"{accuracy:.1f}", *gains]
-
     plain, *others = result["figures"]
     human = result["misspellings"]
     gains = [formatted(human["gains"][name], True) for name in others]
     rows = [
-        row("no edit", result, "clean"),
-        row("every typo and synonym", result, "exact"),
-        row("every typo", result, "one-typo"),
-        row("every synonym", result, "one-synonym"),
+        gain_row("no edit", result, "clean"),
+        gain_row("every typo and synonym", result, "exact"),
+        gain_row("every typo", result, "one-typo"),
+        gain_row("every synonym", result, "one-synonym"),
         ["people's misspellings", f"{human['accuracy'][plain]:.1f}", *gains],
-        row("WordNet-Swap", result["search"], _SEARCH),
-        row("its worst case", result["search"], "worst"),
+        gain_row("WordNet-Swap", result["search"], _SEARCH),
+        gain_row("its worst case", result["search"], "worst"),
     ]
     return markdown_table(["accuracy under", plain, *(f"{name} gains" for name in others)], rows)
 

@@ -18,13 +18,19 @@ def readings_in(log: Log) -> list[Reading]:
     ]
 
 
+def first_turn(log: Log, search: LevelSearch) -> LevelResult:
+    """Give ``search`` the readings up to the turn, since later ones could overturn it."""
+    for reading in readings_in(log):
+        search.update(**vars(reading))
+        if search.result().has_turned:
+            break
+    return search.result()
+
+
 def level_in(log: Log, settings: Settings, classes: int) -> dict[str, Any]:
     """Return what a first run finds, which ends at the turn."""
     search = LevelSearch(settings.patience, threshold=rule_threshold(settings.rule, classes))
-    for reading in readings_in(log):
-        if not search.result().has_turned:
-            search.update(**vars(reading))
-    return summary_of(search.result())
+    return summary_of(first_turn(log, search))
 
 
 def summary_of(result: LevelResult) -> dict[str, Any]:
