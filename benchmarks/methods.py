@@ -18,7 +18,8 @@ from floodingx_ext.data._splits import DataSource, load_splits
 from floodingx_ext.finetune._train import Settings, settings_for
 from floodingx_ext.finetune._train.learner import Learner
 from floodingx_ext.finetune._train.methods import METHODS
-from floodingx_ext.finetune._train.methods.flooding import default_probe_every, probe_rows
+from floodingx_ext.finetune._train.methods.flooding import default_probe_every
+from floodingx_ext.finetune._train.probing import probe_loss, probe_rows
 from floodingx_ext.finetune._train.runs import make_job
 from floodingx_ext.finetune._train.schedule import Schedule
 
@@ -42,7 +43,7 @@ def measure(model: str, file: Path, steps: int, device: torch.device) -> dict[st
     batches = list(itertools.islice(probe_rows(job), job.settings.probe_batches))
 
     def probe() -> None:
-        probe_accordance(job.classifier.model, job.classifier.loss, batches)
+        probe_accordance(job.classifier.model, probe_loss(job), batches)
 
     seconds: dict[str, dict[int, float]] = {method: {} for method in learners}
     probe_seconds = []

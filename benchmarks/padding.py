@@ -1,4 +1,4 @@
-"""What batches of like length save, and whether accordance shifts with them."""
+"""What batches or passes of like length save, and whether accordance shifts with such batches."""
 
 import argparse
 import json
@@ -18,27 +18,34 @@ from floodingx_ext.finetune._train.learner import Learner
 from floodingx_ext.finetune._train.methods import METHODS
 from floodingx_ext.finetune._train.runs import make_job
 
-WAYS = {"random": False, "grouped": True}
+WAYS: dict[str, dict[str, Any]] = {
+    "random": {},
+    "passes": {"micro_batch_size": 8},
+    "grouped": {"group_by_length": True},
+}
 
 
 def speed(args: argparse.Namespace) -> dict[str, Any]:
     splits, learners = load_splits(DataSource(file=args.file)), {}
-    for way, grouped in WAYS.items():
-        settings = Settings(method="plain", model=args.model, group_by_length=grouped, epochs=10**3)
+    for way, options in WAYS.items():
+        settings = Settings(method="plain", model=args.model, epochs=10**3, **options)
         learners[way] = Learner(
             make_job(settings, splits, Processes(args.device)), METHODS["plain"]
         )
         learners[way].step()
     seconds = dict.fromkeys(WAYS, 0.0)
-    for _ in range(args.steps):  # in turns, so that both meet the same machine
+    for _ in range(args.steps):  # in turns, so that all meet the same machine
         for way, learner in learners.items():
             seconds[way] += seconds_of(learner.step, args.device)
     lengths, result = learners["grouped"].job.schedule.lengths, {}
     assert lengths is not None
     for way, learner in learners.items():
-        schedule = learner.job.schedule
-        batches = map(schedule.rows, range(schedule.steps_per_epoch))
-        tokens = sum(len(batch) * max(lengths[row] for row in batch) for batch in batches)
+        job, schedule = learner.job, learner.job.schedule
+        tokens = sum(
+            len(part) * max(lengths[row] for row in part)
+            for batch in map(schedule.rows, range(schedule.steps_per_epoch))
+            for part in job.classifier.passes(splits.train.texts, batch, job.rows_per_pass)
+        )
         rows = sum(len(schedule.rows(step + 1)) for step in range(args.steps))
         result[way] = {"rows_a_second": rows / seconds[way], "padding": 1 - sum(lengths) / tokens}
     return {"machine": describe_machine(args.device), "model": args.model, **result}
@@ -46,8 +53,8 @@ def speed(args: argparse.Namespace) -> dict[str, Any]:
 
 def shift(args: argparse.Namespace) -> dict[str, Any]:
     result = {}
-    for way, grouped in WAYS.items():
-        options = {"model": args.model, "group_by_length": grouped, "device": args.device}
+    for way in ("random", "grouped"):
+        options = {"model": args.model, "device": args.device, **WAYS[way]}
         options |= {"rows": 1024, "validation_rows": 64, "learning_rate": 3e-4, "probe_every": 16}
         searches = [
             find_level(

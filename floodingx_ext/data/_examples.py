@@ -7,7 +7,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from floodingx_ext.data._table import shown
@@ -84,11 +84,6 @@ class Examples:
             *self.notes,
         ]
         return "\n  ".join(lines)
-
-    def batches_by_length(self, rows: Iterable[int], size: int) -> list[list[int]]:
-        """Group rows of like length, which need less padding."""
-        ordered = sorted(rows, key=lambda row: sum(map(len, self.texts[row])))
-        return [ordered[start : start + size] for start in range(0, len(ordered), size)]
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()

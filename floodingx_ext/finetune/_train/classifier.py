@@ -34,10 +34,22 @@ class Classifier:
         self.scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
 
     def encode(self, examples: Examples, rows: Sequence[int]) -> Batch:
-        texts = [examples.texts[row] for row in rows]
-        labels = [self.model.config.label2id[examples.labels[row]] for row in rows]
+        chosen = examples.take(rows)
+        return self.batch_of(chosen.texts, self.class_numbers(chosen.labels))
+
+    def class_numbers(self, labels: Sequence[str]) -> list[int]:
+        return [self.model.config.label2id[label] for label in labels]
+
+    def batch_of(self, texts: Sequence[Sequence[str]], labels: list[int]) -> Batch:
         inputs = model_inputs(self.model, self.tokenizer, texts, self.max_length)
         return {**inputs, "labels": to_device(torch.tensor(labels), self.device)}
+
+    def passes(self, texts: Sequence[Sequence[str]], rows: list[int], size: int) -> list[list[int]]:
+        """Cut ``rows`` into passes of like length, which need less padding, the longest first."""
+        if len(rows) > size:
+            lengths = self.lengths([texts[row] for row in rows], self.max_length)
+            rows = sorted(rows, key=dict(zip(rows, lengths, strict=True)).__getitem__, reverse=True)
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def forward(self, batch: Batch, perturbation: Tensor | None = None, **options: bool) -> Any:
         """Run the model, with ``perturbation`` added to the word embeddings."""
@@ -88,7 +100,7 @@ class Classifier:
         sums = torch.zeros(2, dtype=torch.float64)
         was_training = self.model.training
         self.model.eval()
-        for chosen in examples.batches_by_length(rows, batch_size):
+        for chosen in self.passes(examples.texts, rows, batch_size):
             batch = self.encode(examples, chosen)
             logits, labels = self.forward(batch).logits.float().cpu(), batch["labels"].cpu()
             sums[0] += F.cross_entropy(logits, labels, reduction="sum")

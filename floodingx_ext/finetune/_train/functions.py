@@ -22,7 +22,7 @@ from floodingx_ext._runs import (
 )
 from floodingx_ext.data import DATA_SECTIONS, DataSource, SplitKeywords, Splits
 from floodingx_ext.finetune._train.level import readings_in, reversed_steps
-from floodingx_ext.finetune._train.methods.flooding import probe_rows
+from floodingx_ext.finetune._train.probing import probe_loss, probe_rows
 from floodingx_ext.finetune._train.result import TrainResult
 from floodingx_ext.finetune._train.run_folder import PLOT, PROBE_PLOT
 from floodingx_ext.finetune._train.runs import make_job, run_training
@@ -144,7 +144,7 @@ def _draw_last_probe(
         class_pairs = len(splits.classes) <= _MOST_CLASSES_TO_PAIR
     try:
         probe = probe_accordance(
-            model, job.classifier.loss, batches, class_pairs=class_pairs, groups="layers"
+            model, probe_loss(job), batches, class_pairs=class_pairs, groups="layers"
         )
     except (ValueError, MemoryError, RuntimeError) as error:  # the level stands anyway
         print(f"{PROBE_PLOT} could not be drawn: {error}", file=sys.stderr)

@@ -22,10 +22,13 @@ class Job:
     editor: Editor | None
 
     @property
+    def rows_per_process(self) -> int:
+        return -(-self.settings.batch_size // self.processes.size)
+
+    @property
     def rows_per_pass(self) -> int:
         """The most rows that this process puts through the model at once."""
-        own_share = -(-self.settings.batch_size // self.processes.size)
-        return min(own_share, self.settings.micro_batch_size or own_share)
+        return min(self.rows_per_process, self.settings.micro_batch_size or self.rows_per_process)
 
     @property
     def threshold(self) -> Threshold:

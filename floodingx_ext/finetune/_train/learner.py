@@ -66,8 +66,7 @@ class Learner:
         job = self.job
         job.processes.seed(job.schedule.seed("step", self.steps_done, job.processes.rank))
         own, weights, losses = job.processes.share(rows), [], []
-        for start in range(0, len(own), job.rows_per_pass):
-            part = own[start : start + job.rows_per_pass]
+        for part in job.classifier.passes(self._examples.texts, own, job.rows_per_pass):
             weights.append(len(part) / len(rows))
             batch = self.method.encode(self._examples, part)
             losses.append(self.method.backward(batch, weights[-1]))

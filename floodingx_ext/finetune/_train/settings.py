@@ -96,7 +96,7 @@ class Settings:
         one_of(PRECISIONS), "fp32", help="The number format; bf16 and fp16 use mixed precision."
     )
     micro_batch_size: int | None = option(
-        whole(1), help="Run the model on at most N rows at once, to save memory."
+        whole(1), help="Run the model on at most N rows at once, which saves memory and padding."
     )
     group_by_length: bool = option(
         ON_OR_OFF,

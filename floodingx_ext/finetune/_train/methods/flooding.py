@@ -6,19 +6,11 @@ from typing import Any
 
 import torch
 
-from floodingx_ext._flooding import (
-    Flooding,
-    LevelSearch,
-    Prober,
-    Reading,
-    ShuffledRows,
-    probe_interval,
-)
-from floodingx_ext._runs import Batch
-from floodingx_ext.finetune._train.editing import edited
+from floodingx_ext._flooding import Flooding, LevelSearch, Prober, Reading, probe_interval
 from floodingx_ext.finetune._train.job import Job
 from floodingx_ext.finetune._train.level import summary_of
 from floodingx_ext.finetune._train.methods.plain import Event, Method
+from floodingx_ext.finetune._train.probing import probe_loss, probe_rows
 from floodingx_ext.finetune._train.schedule import Schedule
 
 _STEPS_PER_PROBED_BATCH = 14  # a probed batch costs a little over a step, so under 10% in all
@@ -65,7 +57,7 @@ class FloodingX(FixedFlooding):
         return Flooding(
             self.classifier.model,
             "auto",
-            loss_fn=self.classifier.loss,
+            loss_fn=probe_loss(self.job),
             batches=probe_rows(self.job),
             probe_every=settings.probe_every
             or default_probe_every(schedule, settings.probe_batches),
@@ -95,7 +87,7 @@ class Search(Method):
         enough = job.schedule.steps // _LEAST_READINGS_OF_A_SEARCH
         self.prober = Prober(
             job.classifier.model,
-            job.classifier.loss,
+            probe_loss(job),
             probe_rows(job),
             job.settings.probe_batches,
             job.settings.probe_every or probe_interval(job.schedule.steps_per_epoch, most=enough),
@@ -143,18 +135,6 @@ class SecondRun(FixedFlooding):
 
     def outcome(self) -> dict[str, Any]:
         return super().outcome() | self._first_run
-
-
-def probe_rows(job: Job) -> ShuffledRows:
-    rows, seed = len(job.splits.train), job.schedule.seed("probe", job.processes.rank)
-    size = min(job.rows_per_pass, math.ceil(rows / job.settings.probe_batches))
-
-    def encode(chosen: list[int]) -> Batch:
-        """Accordance must speak of the texts that are trained on, so these are edited too."""
-        examples = edited(job.splits.train.take(chosen), job.editor, seed + chosen[0])
-        return job.classifier.encode(examples, range(len(chosen)))
-
-    return ShuffledRows(rows, size, seed, encode)
 
 
 def _event(reading: Reading) -> Event:
