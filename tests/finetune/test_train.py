@@ -11,6 +11,7 @@ import transformers
 
 from benchmarks import bert_base, evidence, overfitting
 from floodingx_ext._flooding import draw_search
+from floodingx_ext.finetune._train.classifier import Classifier
 from floodingx_ext.finetune._train.learner import Learner
 from floodingx_ext.finetune._train.methods import METHODS
 from floodingx_ext.finetune._train.methods.flooding import default_probe_every
@@ -26,6 +27,7 @@ from tests.finetune.helpers import (
     weights,
     write_rows,
 )
+from tests.finetune.test_resume import at_call
 from tests.reference import ROOT, run_python
 
 
@@ -87,6 +89,23 @@ def test_every_method_saves_a_model_that_has_learnt(floodingx, quick, tmp_path, 
     answers = [answer["label"] for answer in classify(list(texts))]
     assert sum(map(str.__eq__, answers, labels)) >= 36
     assert {w.dtype for w in weights(tmp_path / f"runs/rows-{method}").values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("is_fast", [False, True])
+def test_a_precision_that_the_processor_lacks_is_named_before_the_first_pass(
+    floodingx, quick, monkeypatch, precision, is_fast
+):
+    def stop():
+        raise ValueError("This is the first pass.")
+
+    for half in ("bf16", "fp16"):
+        monkeypatch.setattr(torch.ops.mkldnn, f"_is_mkldnn_{half}_supported", lambda: is_fast)
+    with at_call(Classifier, "forward", 1, stop):
+        floodingx("train", *quick, "--method=plain", "--precision", precision, fails=True)
+    assert (f"no fast {precision} kernels" in floodingx.err) == (
+        precision != "fp32" and not is_fast
+    )
 
 
 def test_under_fp16_an_overflow_skips_the_step_and_a_lasting_one_ends_the_run(small_model):

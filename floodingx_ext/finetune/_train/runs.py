@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from floodingx_ext._flooding import draw_search
 from floodingx_ext._runs import Processes
 from floodingx_ext._utils import is_out_of_memory
@@ -64,6 +66,7 @@ def run_training(
     ):
         if (result := processes.from_rank_zero(folder.finished_result)) is not None:
             return {**result, "was_finished": True}
+        _warn_of_slow_precision(settings.precision, processes)
         usual = Search if settings.takes_readings else METHODS[settings.method]
         # Before the folder changes: a mistyped model must not cost the run that it was to replace.
         learner = Learner(make_job(settings, splits, processes), method_type or usual)
@@ -71,6 +74,19 @@ def run_training(
         if isinstance(learner.method, SecondRun):
             learner.method.adopt(*_first_run(learner.job, output, plain, checkpoint_every))
         return Loop(learner, folder, checkpoint, checkpoint_every).run()
+
+
+def _warn_of_slow_precision(precision: str, processes: Processes) -> None:
+    """Without oneDNN's kernels, half precision is so slow that a run seems to hang."""
+    if precision == "fp32" or processes.device.type != "cpu" or not processes.is_rank_zero:
+        return
+    is_supported = getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported", None)
+    if not (is_supported and is_supported()):
+        print(
+            f"Warning: torch has no fast {precision} kernels for this processor, so a step can "
+            "take dozens of times as long as with --precision fp32.",
+            file=sys.stderr,
+        )
 
 
 @contextlib.contextmanager
