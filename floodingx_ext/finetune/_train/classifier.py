@@ -21,6 +21,7 @@ from floodingx_ext._runs import (
 )
 from floodingx_ext._utils import to_device
 from floodingx_ext.data import Examples, label_key
+from floodingx_ext.finetune._train.schedule import cut_rows
 from floodingx_ext.finetune._train.settings import PRECISIONS, Settings
 
 _ROWS_PER_TOKENIZER_CALL = 1000
@@ -49,7 +50,7 @@ class Classifier:
         if len(rows) > size:
             lengths = self.lengths([texts[row] for row in rows], self.max_length)
             rows = sorted(rows, key=dict(zip(rows, lengths, strict=True)).__getitem__, reverse=True)
-        return [rows[start : start + size] for start in range(0, len(rows), size)]
+        return cut_rows(rows, size)
 
     def forward(self, batch: Batch, perturbation: Tensor | None = None, **options: bool) -> Any:
         """Run the model, with ``perturbation`` added to the word embeddings."""

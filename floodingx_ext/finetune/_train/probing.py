@@ -1,5 +1,6 @@
 """What a run's probes read. Neither the batches nor the loss depend on the size of a pass."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from floodingx_ext._flooding import ShuffledRows
+from floodingx_ext._runs import Batch
 from floodingx_ext.finetune._train.editing import edited
 from floodingx_ext.finetune._train.job import Job
 
@@ -27,22 +29,19 @@ def probe_rows(job: Job) -> ShuffledRows:
 
 
 def probe_loss(job: Job) -> Callable[[TextBatch], Tensor]:
-    classifier = job.classifier
+    return functools.partial(_mean_loss, job)
 
-    def mean_loss(batch: TextBatch) -> Tensor:
-        texts, labels = batch["texts"], batch["labels"]
 
-        def share_of(rows: list[int], is_kept: bool) -> Tensor:
-            part = classifier.batch_of([texts[row] for row in rows], [labels[row] for row in rows])
-            loss: Tensor = (
-                classifier.loss(part)
-                if is_kept
-                else checkpoint(classifier.loss, part, use_reentrant=False)
-            )
-            return loss * (len(rows) / len(texts))
+def _mean_loss(job: Job, batch: TextBatch) -> Tensor:
+    classifier, texts, labels = job.classifier, batch["texts"], batch["labels"]
+    longest, *others = (
+        classifier.batch_of([texts[row] for row in rows], [labels[row] for row in rows])
+        for rows in classifier.passes(texts, list(range(len(texts))), job.rows_per_pass)
+    )
 
-        longest, *others = classifier.passes(texts, list(range(len(texts))), job.rows_per_pass)
-        # Backward frees the last pass before it repeats another, so one is in memory at a time.
-        return sum(share_of(rows, False) for rows in others) + share_of(longest, True)
+    def share_of(part: Batch) -> Tensor:
+        return classifier.loss(part) * (len(part["labels"]) / len(texts))
 
-    return mean_loss
+    # Backward frees the last pass before it repeats another, so one is in memory at a time.
+    repeated: list[Tensor] = [checkpoint(share_of, part, use_reentrant=False) for part in others]
+    return sum(repeated) + share_of(longest)

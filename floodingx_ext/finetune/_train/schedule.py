@@ -41,15 +41,15 @@ class Schedule:
         order = torch.randperm(self._rows, generator=generator).tolist()
         size = self._settings.batch_size
         if self.lengths is None:
-            return _cut(order, size)
+            return cut_rows(order, size)
         whole = self._rows - self._rows % size  # the short batch stays a random one, and the last
         batches = [
             batch
-            for window in _cut(order[:whole], size * _BATCHES_PER_WINDOW)
-            for batch in _cut(sorted(window, key=self.lengths.__getitem__), size)
+            for window in cut_rows(order[:whole], size * _BATCHES_PER_WINDOW)
+            for batch in cut_rows(sorted(window, key=self.lengths.__getitem__), size)
         ]
         shuffled = torch.randperm(len(batches), generator=generator).tolist()
-        return [batches[index] for index in shuffled] + _cut(order[whole:], size)
+        return [batches[index] for index in shuffled] + cut_rows(order[whole:], size)
 
     def learning_rate(self, step: int) -> float:
         if step < self.warmup_steps:
@@ -57,5 +57,5 @@ class Schedule:
         return self._settings.learning_rate * (self.steps - step) / (self.steps - self.warmup_steps)
 
 
-def _cut(rows: list[int], size: int) -> list[list[int]]:
+def cut_rows(rows: list[int], size: int) -> list[list[int]]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
