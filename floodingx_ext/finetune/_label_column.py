@@ -1,4 +1,4 @@
-"""Carries a dataset's column past Trainer's filter and its collator, beside each training batch."""
+"""Carries a dataset's column past Trainer's filter and its collator, beside each batch."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
@@ -17,7 +17,7 @@ _MOST_BYTES = 256  # of a string label
 
 
 def loader_with_column(trainer: Trainer, column: str, make_loader: Callable[[], Any]) -> Any:
-    """Return the training loader. Its collator sees the column only if it would without us."""
+    """Return the loader. Its collator sees the column only if it would without us."""
     private(trainer, "_set_signature_columns_if_needed")()
     kept = private(trainer, "_signature_columns")
     hides = trainer.args.remove_unused_columns and column not in kept

@@ -1,6 +1,7 @@
 """A Hugging Face Trainer that floods."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -23,6 +24,7 @@ from floodingx_ext._flooding import (
 )
 from floodingx_ext._model import LabelField, Patterns, parameters_of
 from floodingx_ext._utils import replaced, require, warn_caller
+from floodingx_ext.finetune._label_column import loader_with_column, take_column
 
 _STATE_KEY = "floodingx_ext"
 _RELIED_ON = (
@@ -152,7 +154,7 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
     def _begin_flooding(self) -> None:
         options = dict(self._probe_options)
         if self._flood_level == "auto" or probe_options_given(**options):
-            options |= {"loss_fn": self._probe_loss, "batches": self._probe_rows()}
+            options |= self._probe_inputs()
             if options["probe_every"] is None:
                 options["probe_every"] = usual_interval(
                     len(self.train_dataset) // (self._train_batch_size * self.args.world_size),
@@ -162,6 +164,21 @@ class FloodingTrainer(Trainer):  # type: ignore[misc]
         self.flooding = Flooding(self.model, self._flood_level, **options)
         if (saved := self.state.stateful_callbacks.get(_STATE_KEY)) is not None:
             self.flooding.load_state_dict(saved)
+
+    def _probe_inputs(self) -> dict[str, Any]:
+        if not isinstance(column := self._probe_options["labels"], str):
+            return {"loss_fn": self._probe_loss, "batches": self._probe_rows()}
+        shuffled = loader_with_column(self, column, self._probe_rows)
+
+        def with_labels(rows: list[int]) -> tuple[Any, Any]:
+            batch = shuffled.collate(rows)
+            return batch, take_column(batch, column, 0).tolist()
+
+        return {
+            "loss_fn": lambda pair: self._probe_loss(pair[0]),
+            "batches": dataclasses.replace(shuffled, collate=with_labels),
+            "labels": 1,
+        }
 
     def _probe_rows(self) -> ShuffledRows:
         dataset = self.train_dataset

@@ -104,10 +104,17 @@ def model_and_rows(kind):
     return model, rows
 
 
-def cosines_by_domain(model, rows):
+def held_in(holder, rows):
+    if holder == "list":
+        return rows
+    dataset = pytest.importorskip("datasets").Dataset.from_list(rows)
+    return dataset.with_format("torch" if holder == "tensors" else None)
+
+
+def cosines_by_domain(model, rows, domains=DOMAINS):
     """Each row has a pass of its own, with no collator, padding or mask."""
     sums = {}
-    for row, domain in zip(rows, DOMAINS, strict=True):
+    for row, domain in zip(rows, domains, strict=True):
         ids = torch.tensor([row["input_ids"]])
         logits = model(ids).logits
         if "label" in row:
@@ -156,12 +163,9 @@ def test_labels_names_a_column_that_the_model_does_not_take(
 ):
     from floodingx_ext.finetune import AccordanceCallback
 
-    datasets = pytest.importorskip("datasets")
     model, rows = model_and_rows(kind)
     dataset = [{**row, "domain": names[own]} for row, own in zip(rows, DOMAINS, strict=True)]
-    if holder != "list":
-        dataset = datasets.Dataset.from_list(dataset)
-        dataset = dataset.with_format("torch" if holder == "tensors" else None)
+    dataset = held_in(holder, dataset)
     training = dataset.to_iterable_dataset() if holder == "stream" else dataset
     sizes = {"gradient_accumulation_steps": accumulation}
     sizes["per_device_train_batch_size"] = len(rows) // accumulation
@@ -185,6 +189,36 @@ def test_labels_names_a_column_that_the_model_does_not_take(
     }
     assert {name: logged[name] for name in expected} == pytest.approx(expected, abs=1e-5)
     assert set(next(iter(trainer.get_train_dataloader()))) <= keywords[0][0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "names", "holder", "options"),
+    [
+        ("default", range(2), "list", {}),
+        ("default", NAMES, "list", {"remove_unused_columns": False}),
+        ("padding", range(2), "tensors", {}),
+        ("language", NAMES, "Dataset", {}),
+    ],
+)
+def test_the_probe_of_a_flooding_trainer_takes_such_a_column_too(
+    tmp_path, kind, names, holder, options
+):
+    from floodingx_ext.finetune import FloodingTrainer
+
+    model, rows = model_and_rows(kind)
+    # All rows of a domain are equal, so that the probe's choice of batches does not matter.
+    dataset = [{**rows[2 * own], "domain": names[own]} for own in (0, 1)] * 8
+    options = {"per_device_train_batch_size": 4, **options}
+    plain = trainer_of(tmp_path, model, held_in(holder, dataset), collator_of(kind), **options)
+    given = copy.deepcopy(model), plain.args, plain.data_collator, plain.train_dataset
+    trainer = FloodingTrainer(*given, flood_level=0, probe_every=1, labels="domain")
+    keywords = keywords_given(trainer)
+    plain.train(), trainer.train()
+
+    torch.testing.assert_close(trainer.model.state_dict(), plain.model.state_dict())
+    assert "domain" not in set().union(*keywords)
+    cosine = cosines_by_domain(model, [rows[0], rows[2]], [0, 1])[0, 1]
+    assert trainer.state.log_history[0]["accordance"] == near(cosine, 1e-5)
 
 
 @pytest.mark.parametrize(
