@@ -59,6 +59,12 @@ def test_the_advice_on_trained_and_on_given_models_runs(quick, floodingx, monkey
         assert follow(verdict, floodingx)["comparisons"][0]["outcome"] == outcome
 
 
+def test_training_anew_keeps_the_clipping_and_the_limit_on_memory(quick):
+    trained = compare(**quick | {"epochs": 1}, **TYPOS, micro_batch_size=4, clip=0.5)
+    given = compare(models=[model_of(trained, "plain")] * 2, attacks="one-typo", device="cpu")
+    assert "--clip 0.5 --micro-batch-size 4 " in given.next_command
+
+
 def test_a_model_that_has_not_learned_is_trained_for_longer(quick, floodingx):
     verdict = compare(**quick | {"epochs": 1, "learning_rate": 1e-6}, **TYPOS)
     assert (verdict.comparisons[0].outcome, verdict.model_to_use) == ("void", None)

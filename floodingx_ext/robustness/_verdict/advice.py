@@ -28,6 +28,7 @@ _ENOUGH_SEEDS = 3
 _TRAIN_ON_EDITS = "Train on edits, which teaches a model to withstand typos"
 _SWEEP = "Another level may gain, so sweep the range, and train on edits beside it"
 _FOR_ONE_CALL = ["overwrite", *options_of(Gates)]
+_TO_TRAIN_ALIKE = [*SHARED_SETTINGS, "clip", "micro_batch_size"]  # memory may hang on the last
 _OF_METHODS = [name for name, declared in options_of(Settings).items() if declared.methods]
 
 
@@ -69,7 +70,7 @@ class Advisor:
         ):
             return None
         usual = {**vars(Settings()), **vars(DataSource()), **vars(ReadOptions())}
-        own = {name: stored["settings"][name] for name in SHARED_SETTINGS} | vars(source.options)
+        own = {name: stored["settings"][name] for name in _TO_TRAIN_ALIKE} | vars(source.options)
         own |= {name: getattr(source, name) for name in options_of(DataSource)} | {"model": base}
         options = {name: value for name, value in own.items() if value != usual[name]}
         files = {name: options.pop(name, None) for name in ("file", "validation_file")}
