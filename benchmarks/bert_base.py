@@ -10,8 +10,10 @@ from benchmarks.evidence import gain_row
 from benchmarks.timing import markdown_table
 from floodingx_ext import LevelSearch
 from floodingx_ext._flooding import draw_accordance, draw_losses
+from floodingx_ext._runs import RESULT
 from floodingx_ext._utils import new_figure, saved_figure
 from floodingx_ext.finetune._train import SEARCH, StoredRun, first_turn, readings_in
+from floodingx_ext.robustness._attacks.folder import RECORDS, AttackFolder
 
 Record = Mapping[str, Any]
 
@@ -30,12 +32,20 @@ _STAGES = {
 
 
 def record(folder: Path, results: Path) -> None:
-    """Add the plain runs and the verdicts in ``folder`` to those that are already recorded."""
-    study = json.loads(results.read_text()) if results.exists() else {"runs": {}, "verdicts": {}}
+    """Add the plain runs, attacks and verdicts in ``folder`` to those that are already recorded."""
+    study: dict[str, Any] = {"runs": {}, "attacks": {}, "verdicts": {}}
+    study |= json.loads(results.read_text()) if results.exists() else {}
     for run in map(StoredRun, sorted(folder.iterdir())):
         if (stored := run.readable_description()) and stored["settings"]["method"] == SEARCH:
             readings = [event for event in run.events() if event["event"] == "reading"]
             study["runs"][run.path.name] = {"versions": stored["versions"], "readings": readings}
+    for path in sorted(folder.glob(f"**/{RESULT}")):
+        if path.with_name(RECORDS).exists():  # a training run has a result too
+            attack = AttackFolder(path.parent)
+            described, result = attack.description(), attack.result()
+            accuracy = study["attacks"].setdefault(described["model"], {})
+            accuracy["clean"] = result["clean"]["value"]
+            accuracy[described["settings"]["attack"]] = result["aua"]["value"]
     for path in sorted(folder.glob("*/verdict.json")):
         verdict = json.loads(path.read_text())
         kept = ("examples", "figures", "comparisons")
@@ -56,6 +66,16 @@ def _turns(study: Record) -> str:
     return markdown_table(header, rows)
 
 
+def _accuracies(study: Record) -> str:
+    models = study["attacks"]
+    rows = [
+        [title, *(f"{own[stage]:.1f}" if stage in own else "" for own in models.values())]
+        for stage, title in _STAGES.items()
+        if any(stage in own for own in models.values())
+    ]
+    return markdown_table(["accuracy under", *(Path(name).name for name in models)], rows)
+
+
 def _gains(verdict: Record) -> str:
     plain, *flooded = (seeds[0] for seeds in verdict["figures"].values())
     titles = [f"flooding at {own['flood_level']:.2g} gains" for own in flooded]
@@ -69,7 +89,7 @@ def _gains(verdict: Record) -> str:
 
 def tables(results: Path) -> list[str]:
     study = json.loads(results.read_text())
-    return [_turns(study), *map(_gains, study["verdicts"].values())]
+    return [_turns(study), _accuracies(study), *map(_gains, study["verdicts"].values())]
 
 
 def plot(results: Path) -> None:

@@ -300,17 +300,18 @@ def test_a_studys_page_shows_what_its_recorded_runs_give(name, study):
     assert study.tables(study.RESULTS) in (ROOT / f"docs/{name}.md").read_text()
 
 
-def test_the_results_page_shows_the_recorded_study_of_bert_base():
-    page = (ROOT / "docs/results.md").read_text()
-    assert [table for table in bert_base.tables(bert_base.RESULTS) if table not in page] == []
+def test_the_pages_show_the_recorded_study_of_bert_base():
+    pages = (ROOT / "README.md").read_text() + (ROOT / "docs/results.md").read_text()
+    assert [table for table in bert_base.tables(bert_base.RESULTS) if table not in pages] == []
 
 
 def test_the_study_of_bert_base_keeps_what_earlier_folders_gave(tmp_path):
     (tmp_path / "empty").mkdir()
     for folder in (ROOT / "tests/stored", tmp_path / "empty"):
         bert_base.record(folder, results := tmp_path / "study.json")
-    turns, gains = bert_base.tables(results)
+    turns, accuracies, gains = bert_base.tables(results)
     assert "| run-1-find-level | 6 | 0.697, at step 6 | none |" in turns
+    assert "| no attack | 100.0 | 100.0 | 100.0 |\n| WordNet-Swap | 0.0 | 0.0 | 0.0 |" in accuracies
     assert "flooding at 0.37 gains |" in gains
     assert "| no attack | 100.0 | +0.0 (-46.2 to +46.2) |" in gains
     bert_base.plot(results)

@@ -12,7 +12,7 @@ class Example(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    name: str  # one of OUTCOMES in _metrics.py
+    name: str  # one of OUTCOMES in metrics.py
     answer: int
     queries: int
     original: Texts  # the whole row, as far as it was attacked
