@@ -15,6 +15,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import transformers
 
 from benchmarks.timing import describe_machine, markdown_table
 from examples.labelled_text import SAMPLE
@@ -36,6 +37,11 @@ from floodingx_ext.robustness._victims.victim import Victim, output_indices
 CPU = torch.device("cpu")
 
 
+def _stock_model(victim: Victim) -> Any:
+    """The victim's own copy may have quicker linear layers."""
+    return transformers.AutoModelForSequenceClassification.from_pretrained(victim.name)
+
+
 def _contenders(name: str, victim: Victim, paths: ResourcePaths) -> dict[str, Any]:
     sbert = textattack.constraints.semantics.sentence_encoders.SBERT
     stock_parts = {
@@ -47,7 +53,8 @@ def _contenders(name: str, victim: Victim, paths: ResourcePaths) -> dict[str, An
         ),
     }
     scorer: Any = victim.scorer
-    wrapper = textattack.models.wrappers.HuggingFaceModelWrapper(scorer.model, scorer.tokenizer)
+    model = _stock_model(victim)
+    wrapper = textattack.models.wrappers.HuggingFaceModelWrapper(model, scorer.tokenizer)
     # New ones, so that no attack gains from another's cache.
     resources = Resources([AttackSettings(name)], paths, CPU)
     return {
@@ -95,14 +102,14 @@ def measure_exact(name: str, victim: Victim, rows: list[tuple[str, int]]) -> dic
         outcomes = list(attacker.attack(victim, [Example((t,), c, "") for t, c in rows]))
     seconds, queries = time.perf_counter() - started, sum(each.queries for each in outcomes)
     ids = sorted(scorer.tokenizer(scored[::4])["input_ids"], key=len)
-    rates = []
+    model, rates = _stock_model(victim), []
     for size in (16, 32, 128):
         parts = ({"input_ids": ids[start : start + size]} for start in range(0, len(ids), size))
         batches = [scorer.tokenizer.pad(part, return_tensors="pt") for part in parts]
         started = time.perf_counter()
         with torch.no_grad():
             for batch in batches:
-                scorer.model(**batch)
+                model(**batch)
         rates.append(len(ids) / (time.perf_counter() - started))
     return {
         "attack": name,

@@ -339,3 +339,33 @@ def test_a_text_that_holds_an_end_token_is_attacked(tmp_path, kind):
     save_encoder_decoder(tmp_path / kind, kind)
     rows = pandas.DataFrame({"text": ["good </s> film", "a tedious movie"], "label": [0, 1]})
     assert one_typo(kind, rows)["one-typo"]["examples"] == 2
+
+
+def with_adapter(model):
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+
+
+def with_transposed_weights(model):
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = layer.weight.data.T.contiguous().T
+    return model
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch lacks oneDNN")
+@pytest.mark.parametrize("is_amd", [True, False])
+@pytest.mark.parametrize("change", [lambda model: model, with_adapter, with_transposed_weights])
+def test_the_quicker_linear_layers_give_the_models_scores(small_model, monkeypatch, is_amd, change):
+    features = {"sse4a": is_amd, "avx512_f": True}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features, raising=False)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.from_pretrained(small_model, hidden_size=256)
+    model = change(transformers.AutoModelForSequenceClassification.from_config(config)).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(small_model)
+    kinds = set(map(type, model.modules()))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        scores = Victim(model, CPU, tokenizer).logits([(text,) for text in ROWS.text])
+    assert ("aten::mkldnn_linear" in {event.name for event in profile.events()}) == is_amd
+    assert set(map(type, model.modules())) == kinds
+    expected = model.double()(**tokenizer([*ROWS.text], padding=True, return_tensors="pt")).logits
+    torch.testing.assert_close(scores.double(), expected, rtol=0, atol=1e-5)

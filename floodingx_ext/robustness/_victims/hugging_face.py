@@ -16,6 +16,7 @@ from torch import Tensor
 from floodingx_ext._runs import make_ready, token_limit, tokenized
 from floodingx_ext._utils import to_device
 from floodingx_ext.robustness._attacks.outcomes import Texts
+from floodingx_ext.robustness._victims.linear_layers import quicken_linear_layers
 
 _TOKENS_PER_BATCH = {"cpu": 1024}
 _TOKENS_PER_BATCH_ON_A_GPU = 16384
@@ -36,6 +37,7 @@ class HuggingFaceScorer:
             )
         make_ready(model, tokenizer)
         self.model, self.tokenizer, self._is_saved = model.to(device).eval(), tokenizer, is_saved
+        quicken_linear_layers(self.model)
         self.classes = [str(label) for _, label in sorted(config.id2label.items())]
         self.max_length: int | None = token_limit(model, tokenizer)
         self._tokens_per_batch = _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_BATCH_ON_A_GPU)

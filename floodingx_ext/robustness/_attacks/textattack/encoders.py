@@ -10,6 +10,7 @@ from lru import LRU
 from torch import Tensor
 
 from floodingx_ext._runs import model_inputs, token_limit
+from floodingx_ext.robustness._victims.linear_layers import quicken_linear_layers
 
 Encode = Callable[[list[str]], Tensor]
 
@@ -36,6 +37,7 @@ def remembering(encode: Encode) -> Encode:
 def mean_pooled_encoder(name: str, device: torch.device) -> Encode:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModel.from_pretrained(name).to(device).eval()
+    quicken_linear_layers(model)
     length = min(_ENCODER_TOKENS, token_limit(model, tokenizer))
 
     @torch.no_grad()
@@ -75,6 +77,7 @@ class MaskedLM:
         if model.config.model_type not in ("bert", "distilbert"):
             raise ValueError("the attack needs a BERT or DistilBERT, for their word pieces")
         self._model = model.to(device).eval()
+        quicken_linear_layers(self._model)
         self._length = token_limit(model, self.tokenizer)
         self.best_tokens = functools.lru_cache(2**12)(self._best_tokens)
 
