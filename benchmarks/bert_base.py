@@ -1,19 +1,23 @@
 """The study of BERT-base on SST-2: records what its commands made, and prints its tables."""
 
 import argparse
+import dataclasses
 import json
+import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.evidence import gain_row
 from benchmarks.timing import markdown_table
 from floodingx_ext import LevelSearch
 from floodingx_ext._flooding import draw_accordance, draw_losses
 from floodingx_ext._runs import RESULT
 from floodingx_ext._utils import new_figure, saved_figure
 from floodingx_ext.finetune._train import SEARCH, StoredRun, first_turn, readings_in
-from floodingx_ext.robustness._attacks.folder import RECORDS, AttackFolder
+from floodingx_ext.robustness._attacks.folder import AttackFolder, read_model
+from floodingx_ext.robustness._attacks.kinds import ATTACKS
+from floodingx_ext.robustness._judging.attacked import WORST
+from floodingx_ext.robustness._judging.metrics import formatted, paired_difference
 
 Record = Mapping[str, Any]
 
@@ -27,29 +31,38 @@ _STAGES = {
     "wordnet-swap-margin": "WordNet-Swap by margin",
     "mlm-swap": "MLM-Swap",
     "mlm-swap-margin": "MLM-Swap by margin",
-    "worst": "the worst case of all searches",
+    "margin": "all four searches",
+    WORST: "those, and the texts found against the other models",
 }
+
+
+def _judged(folder: Path) -> dict[str, Any]:
+    """Each row's outcome is kept, so that models from different machines can still be paired."""
+    model = dataclasses.replace(read_model("", folder, None), fooling={})
+    right = {stage: rows for stage, rows in model.right.items() if stage in _STAGES}
+    right.pop(WORST, None)  # only a verdict has tried the texts that fooled other models
+    return {
+        "rows": [record["row"] for record in next(iter(model.attacks.values())).records],
+        "right": {stage: "".join(str(int(ok)) for ok in rows) for stage, rows in right.items()},
+        "accuracy": {stage: 100 * statistics.fmean(rows) for stage, rows in right.items()},
+    }
 
 
 def record(folder: Path, results: Path) -> None:
     """Add the plain runs, attacks and verdicts in ``folder`` to those that are already recorded."""
-    study: dict[str, Any] = {"runs": {}, "attacks": {}, "verdicts": {}}
+    study: dict[str, Any] = {"runs": {}, "attacks": {}, "worst_gains": {}}
     study |= json.loads(results.read_text()) if results.exists() else {}
     for run in map(StoredRun, sorted(folder.iterdir())):
         if (stored := run.readable_description()) and stored["settings"]["method"] == SEARCH:
             readings = [event for event in run.events() if event["event"] == "reading"]
             study["runs"][run.path.name] = {"versions": stored["versions"], "readings": readings}
     for path in sorted(folder.glob(f"**/{RESULT}")):
-        if path.with_name(RECORDS).exists():  # a training run has a result too
-            attack = AttackFolder(path.parent)
-            described, result = attack.description(), attack.result()
-            accuracy = study["attacks"].setdefault(described["model"], {})
-            accuracy["clean"] = result["clean"]["value"]
-            accuracy[described["settings"]["attack"]] = result["aua"]["value"]
+        if path.parent.name in ATTACKS:
+            name = Path(AttackFolder(path.parent).description()["model"]).name
+            study["attacks"][name] = _judged(path.parents[1])
     for path in sorted(folder.glob("*/verdict.json")):
-        verdict = json.loads(path.read_text())
-        kept = ("examples", "figures", "comparisons")
-        study["verdicts"][path.parent.name] = {key: verdict[key] for key in kept}
+        for found in json.loads(path.read_text())["comparisons"]:
+            study["worst_gains"][Path(found["name"]).name] = found["gains"][WORST]
     results.write_text(json.dumps(study) + "\n")
 
 
@@ -66,30 +79,48 @@ def _turns(study: Record) -> str:
     return markdown_table(header, rows)
 
 
+def _by_stage(corner: str, columns: Mapping[str, Mapping[str, str]]) -> str:
+    rows = [
+        [title, *(column.get(stage, "") for column in columns.values())]
+        for stage, title in _STAGES.items()
+        if any(stage in column for column in columns.values())
+    ]
+    return markdown_table([corner, *columns], rows)
+
+
 def _accuracies(study: Record) -> str:
-    models = study["attacks"]
-    rows = [
-        [title, *(f"{own[stage]:.1f}" if stage in own else "" for own in models.values())]
-        for stage, title in _STAGES.items()
-        if any(stage in own for own in models.values())
-    ]
-    return markdown_table(["accuracy under", *(Path(name).name for name in models)], rows)
+    columns = {
+        name: {stage: f"{value:.1f}" for stage, value in model["accuracy"].items()}
+        for name, model in study["attacks"].items()
+    }
+    return _by_stage("accuracy under", columns)
 
 
-def _gains(verdict: Record) -> str:
-    plain, *flooded = (seeds[0] for seeds in verdict["figures"].values())
-    titles = [f"flooding at {own['flood_level']:.2g} gains" for own in flooded]
-    rows = [
-        gain_row(title, verdict, stage)
-        for stage, title in _STAGES.items()
-        if stage in plain["accuracy"]
-    ]
-    return markdown_table(["accuracy under", "plain training", *titles], rows)
+def _paired(model: Record, plain: Record) -> dict[str, Any]:
+    gains = {}
+    for stage in model["right"].keys() & plain["right"].keys():
+        pairs = zip(model["right"][stage], plain["right"][stage], strict=True)
+        gains[stage] = paired_difference([[int(ours) - int(theirs) for ours, theirs in pairs]])
+    return gains
+
+
+def _gains(study: Record) -> str:
+    """A model named turn-2 is paired with plain-2, if they met the same rows."""
+    columns = {}
+    for name, model in study["attacks"].items():
+        baseline = f"plain-{name.rpartition('-')[2]}"
+        plain = study["attacks"].get(baseline, {})
+        if name != baseline and plain.get("rows") == model["rows"]:
+            gains = _paired(model, plain)
+            if name in study["worst_gains"]:
+                gains[WORST] = study["worst_gains"][name]
+            columns[f"{name} over {baseline}"] = {s: formatted(g, True) for s, g in gains.items()}
+    return _by_stage("gain under", columns)
 
 
 def tables(results: Path) -> list[str]:
     study = json.loads(results.read_text())
-    return [_turns(study), _accuracies(study), *map(_gains, study["verdicts"].values())]
+    return [_turns(study), _accuracies(study), _gains(study)]
 
 
 def plot(results: Path) -> None:

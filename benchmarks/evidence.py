@@ -89,7 +89,7 @@ def run(work: Path, flags: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def gain_row(title: str, verdict: Mapping[str, Any], stage: str) -> list[str]:
+def _gain_row(title: str, verdict: Mapping[str, Any], stage: str) -> list[str]:
     plain = next(iter(verdict["figures"].values()))
     accuracy = statistics.fmean(seed["accuracy"][stage] for seed in plain)
     gains = (formatted(found["gains"][stage], True) for found in verdict["comparisons"])
@@ -102,13 +102,13 @@ def tables(results: Path) -> str:
     human = result["misspellings"]
     gains = [formatted(human["gains"][name], True) for name in others]
     rows = [
-        gain_row("no edit", result, "clean"),
-        gain_row("every typo and synonym", result, "exact"),
-        gain_row("every typo", result, "one-typo"),
-        gain_row("every synonym", result, "one-synonym"),
+        _gain_row("no edit", result, "clean"),
+        _gain_row("every typo and synonym", result, "exact"),
+        _gain_row("every typo", result, "one-typo"),
+        _gain_row("every synonym", result, "one-synonym"),
         ["people's misspellings", f"{human['accuracy'][plain]:.1f}", *gains],
-        gain_row("WordNet-Swap", result["search"], _SEARCH),
-        gain_row("its worst case", result["search"], "worst"),
+        _gain_row("WordNet-Swap", result["search"], _SEARCH),
+        _gain_row("its worst case", result["search"], "worst"),
     ]
     return markdown_table(["accuracy under", plain, *(f"{name} gains" for name in others)], rows)
 

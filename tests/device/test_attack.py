@@ -36,17 +36,17 @@ def test_each_attack_ends_as_on_the_cpu(floodingx, trained, resource_flags, tmp_
 
 
 def test_the_commands_of_the_readme(floodingx, small_model, resource_flags, tmp_path, device):
-    commands, output = readme_commands(), None
+    commands = readme_commands()
     assert commands
     for number, words in enumerate(commands):
-        words = re.sub(r"--(validation-)?file \S+", "", " ".join(words)).split()
-        previous, output = output, tmp_path / str(number)
-        if words[0] == "attack":  # on the model of the command before it
-            flags = [*words[2:], *resource_flags[:-1], "--examples=4", f"--output={output}"]
-            assert "MLM-Swap by margin on 4 examples" in floodingx("attack", previous, *flags)
+        line = re.sub(r"--(validation-)?file \S+", "", " ".join(words))
+        words = line.replace("runs/", f"{tmp_path}/").split()
+        if words[0] == "compare" and not words[1].startswith("-"):  # on the models made before it
+            flags = [*resource_flags[:-1], "--examples=4"]
+            assert "Survives MLM-Swap" in floodingx(*words, *flags)
             continue
         own = [f"--model={small_model}", f"--file={write_rows(tmp_path / 'rows.csv')}"]
-        own += [f"--output={output}", "--epochs=2"]
+        own += ["--epochs=2"] + ([] if "--output" in words else [f"--output={tmp_path}/{number}"])
         own += resource_flags[:-1] if words[0] == "compare" else []
         assert floodingx(*words, *own)
         assert f"x {device.type}." in floodingx.err

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shlex
+import shutil
 
 import pytest
 import torch
@@ -305,14 +306,29 @@ def test_the_pages_show_the_recorded_study_of_bert_base():
     assert [table for table in bert_base.tables(bert_base.RESULTS) if table not in pages] == []
 
 
-def test_the_study_of_bert_base_keeps_what_earlier_folders_gave(tmp_path):
-    (tmp_path / "empty").mkdir()
-    for folder in (ROOT / "tests/stored", tmp_path / "empty"):
-        bert_base.record(folder, results := tmp_path / "study.json")
+def stored_attack_as(folder, name, outcomes):
+    copy = folder / name / "wordnet-swap"
+    shutil.copytree(ROOT / "tests/stored/compare-1/rows.csv/plain-seed42/wordnet-swap", copy)
+    described = json.loads((copy / "settings.json").read_text())
+    (copy / "settings.json").write_text(json.dumps(described | {"model": f"runs/{name}"}))
+    records = map(json.loads, (copy / "examples.jsonl").read_text().splitlines()[:4])
+    lines = (json.dumps(r | {"outcome": o}) for r, o in zip(records, outcomes.split(), strict=True))
+    (copy / "examples.jsonl").write_text("\n".join(lines) + "\n")
+
+
+def test_the_study_of_bert_base_pairs_models_from_different_folders(tmp_path):
+    shutil.copytree(ROOT / "tests/stored/run-1-find-level", tmp_path / "a/run-1-find-level")
+    stored_attack_as(tmp_path / "a", "plain-1", "failed succeeded succeeded succeeded")
+    stored_attack_as(tmp_path / "b", "turn-1", "failed failed failed skipped")
+    stored_attack_as(tmp_path / "b", "turn-2", "failed failed failed failed")
+    for folder in "ab":
+        bert_base.record(tmp_path / folder, results := tmp_path / "study.json")
     turns, accuracies, gains = bert_base.tables(results)
     assert "| run-1-find-level | 6 | 0.697, at step 6 | none |" in turns
-    assert "| no attack | 100.0 | 100.0 | 100.0 |\n| WordNet-Swap | 0.0 | 0.0 | 0.0 |" in accuracies
-    assert "flooding at 0.37 gains |" in gains
-    assert "| no attack | 100.0 | +0.0 (-46.2 to +46.2) |" in gains
+    assert "| no attack | 100.0 | 75.0 | 100.0 |" in accuracies
+    assert "| WordNet-Swap | 25.0 | 75.0 | 100.0 |" in accuracies
+    assert gains.startswith("| gain under | turn-1 over plain-1 |\n")
+    # Bonett and Price's interval for two wins in four rows is 2/6 +- 1.96 * sqrt((4 - 4/6) / 36).
+    assert "| WordNet-Swap | +50.0 (-26.3 to +93.0) |" in gains
     bert_base.plot(results)
     assert results.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
