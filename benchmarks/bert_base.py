@@ -16,7 +16,7 @@ from floodingx_ext._utils import new_figure, saved_figure
 from floodingx_ext.finetune._train import SEARCH, StoredRun, first_turn, readings_in
 from floodingx_ext.robustness._attacks.folder import AttackFolder, read_model
 from floodingx_ext.robustness._attacks.kinds import ATTACKS
-from floodingx_ext.robustness._judging.attacked import WORST
+from floodingx_ext.robustness._judging.attacked import MARGIN, WORST
 from floodingx_ext.robustness._judging.metrics import formatted, paired_difference
 
 Record = Mapping[str, Any]
@@ -31,7 +31,7 @@ _STAGES = {
     "wordnet-swap-margin": "WordNet-Swap by margin",
     "mlm-swap": "MLM-Swap",
     "mlm-swap-margin": "MLM-Swap by margin",
-    "margin": "all four searches",
+    MARGIN: "all four searches",
     WORST: "those, and the texts found against the other models",
 }
 
@@ -56,10 +56,11 @@ def record(folder: Path, results: Path) -> None:
         if (stored := run.readable_description()) and stored["settings"]["method"] == SEARCH:
             readings = [event for event in run.events() if event["event"] == "reading"]
             study["runs"][run.path.name] = {"versions": stored["versions"], "readings": readings}
-    for path in sorted(folder.glob(f"**/{RESULT}")):
-        if path.parent.name in ATTACKS:
-            name = Path(AttackFolder(path.parent).description()["model"]).name
-            study["attacks"][name] = _judged(path.parents[1])
+    finished = (path.parent for path in sorted(folder.glob(f"**/{RESULT}")))
+    one_attack_by_model = {path.parent: path for path in finished if path.name in ATTACKS}
+    for attacks, attack in one_attack_by_model.items():
+        name = Path(AttackFolder(attack).description()["model"]).name
+        study["attacks"][name] = _judged(attacks)
     for path in sorted(folder.glob("*/verdict.json")):
         for found in json.loads(path.read_text())["comparisons"]:
             study["worst_gains"][Path(found["name"]).name] = found["gains"][WORST]
