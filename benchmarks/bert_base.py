@@ -111,7 +111,7 @@ def _gains(study: Record) -> str:
     for name, model in study["attacks"].items():
         baseline = f"plain-{name.rpartition('-')[2]}"
         plain = study["attacks"].get(baseline, {})
-        if name != baseline and plain.get("rows") == model["rows"]:
+        if name != baseline and "rows" in model and plain.get("rows") == model["rows"]:
             gains = _paired(model, plain)
             if name in study["worst_gains"]:
                 gains[WORST] = study["worst_gains"][name]
