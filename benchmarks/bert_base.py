@@ -34,6 +34,10 @@ _STAGES = {
     MARGIN: "all four searches",
     WORST: "those, and the texts found against the other models",
 }
+_PARTS = {
+    "exact": {"one-typo", "one-synonym"},
+    MARGIN: {"wordnet-swap", "wordnet-swap-margin", "mlm-swap", "mlm-swap-margin"},
+}
 
 
 def _judged(folder: Path) -> dict[str, Any]:
@@ -41,6 +45,9 @@ def _judged(folder: Path) -> dict[str, Any]:
     model = dataclasses.replace(read_model("", folder, None), fooling={})
     right = {stage: rows for stage, rows in model.right.items() if stage in _STAGES}
     right.pop(WORST, None)  # only a verdict has tried the texts that fooled other models
+    for stage, attacks in _PARTS.items():
+        if not attacks <= model.attacks.keys():  # or a missing attack would look like a gain
+            right.pop(stage, None)
     return {
         "rows": [record["row"] for record in next(iter(model.attacks.values())).records],
         "right": {stage: "".join(str(int(ok)) for ok in rows) for stage, rows in right.items()},

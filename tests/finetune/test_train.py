@@ -306,14 +306,32 @@ def test_the_pages_show_the_recorded_study_of_bert_base():
     assert [table for table in bert_base.tables(bert_base.RESULTS) if table not in pages] == []
 
 
-def stored_attack_as(folder, name, outcomes):
-    copy = folder / name / "wordnet-swap"
+def stored_attack_as(folder, name, outcomes, attack="wordnet-swap"):
+    copy = folder / name / attack
     shutil.copytree(ROOT / "tests/stored/compare-1/rows.csv/plain-seed42/wordnet-swap", copy)
     described = json.loads((copy / "settings.json").read_text())
     (copy / "settings.json").write_text(json.dumps(described | {"model": f"runs/{name}"}))
     records = map(json.loads, (copy / "examples.jsonl").read_text().splitlines()[:4])
     lines = (json.dumps(r | {"outcome": o}) for r, o in zip(records, outcomes.split(), strict=True))
     (copy / "examples.jsonl").write_text("\n".join(lines) + "\n")
+
+
+@pytest.mark.parametrize(
+    ("attacks", "joint_rows"),
+    [
+        ("one-synonym", []),
+        ("one-typo mlm-swap mlm-swap-margin", []),
+        ("one-typo one-synonym wordnet-swap wordnet-swap-margin", ["every typo and synonym"]),
+        ("wordnet-swap wordnet-swap-margin mlm-swap mlm-swap-margin", ["all four searches"]),
+    ],
+)
+def test_the_study_of_bert_base_joins_only_complete_sets_of_attacks(tmp_path, attacks, joint_rows):
+    for attack in attacks.split():
+        stored_attack_as(tmp_path, "plain-1", "failed succeeded succeeded succeeded", attack)
+    bert_base.record(tmp_path, results := tmp_path / "study.json")
+    accuracies = bert_base.tables(results)[1]
+    titles = ["every typo and synonym", "all four searches"]
+    assert [title for title in titles if f"| {title} | 25.0 |" in accuracies] == joint_rows
 
 
 def test_the_study_of_bert_base_pairs_models_from_different_folders(tmp_path):
