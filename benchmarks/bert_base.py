@@ -15,8 +15,8 @@ from floodingx_ext._runs import RESULT
 from floodingx_ext._utils import new_figure, saved_figure
 from floodingx_ext.finetune._train import SEARCH, StoredRun, first_turn, readings_in
 from floodingx_ext.robustness._attacks.folder import AttackFolder, read_model
-from floodingx_ext.robustness._attacks.kinds import ATTACKS
-from floodingx_ext.robustness._judging.attacked import MARGIN, WORST
+from floodingx_ext.robustness._attacks.kinds import ATTACKS, EXACT
+from floodingx_ext.robustness._judging.attacked import EVERY_EDIT, MARGIN, WORST
 from floodingx_ext.robustness._judging.metrics import formatted, paired_difference
 
 Record = Mapping[str, Any]
@@ -26,7 +26,7 @@ _STAGES = {
     "clean": "no attack",
     "one-typo": "every typo",
     "one-synonym": "every synonym",
-    "exact": "every typo and synonym",
+    EVERY_EDIT: "every typo and synonym",
     "wordnet-swap": "WordNet-Swap",
     "wordnet-swap-margin": "WordNet-Swap by margin",
     "mlm-swap": "MLM-Swap",
@@ -35,7 +35,7 @@ _STAGES = {
     WORST: "those, and the texts found against the other models",
 }
 _PARTS = {
-    "exact": {"one-typo", "one-synonym"},
+    EVERY_EDIT: set(EXACT),
     MARGIN: {"wordnet-swap", "wordnet-swap-margin", "mlm-swap", "mlm-swap-margin"},
 }
 
