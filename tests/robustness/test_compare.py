@@ -24,6 +24,7 @@ from floodingx_ext.robustness._judging.judge import judge
 from floodingx_ext.robustness._judging.metrics import (
     calibration_error,
     examples_to_settle,
+    formatted,
     paired_difference,
 )
 from floodingx_ext.robustness._table.files import write_tables
@@ -152,7 +153,7 @@ def test_texts_found_against_one_model_count_against_the_other(tokenizer, option
     (found,) = verdict.comparisons
     assert found.gains["margin"]["low"] > 0
     assert (found.gains["worst"]["value"], found.hides_scores) == (0, True)
-    assert "vanishes on the texts that were found against the other models" in str(found)
+    assert "falls to 0.0 in the worst case. The searches missed texts that fool it" in str(found)
     assert "hiding" not in str(found)
 
 
@@ -262,6 +263,42 @@ def test_a_lead_under_single_edits_is_no_verdict_beside_a_loss_in_the_worst_case
     assert judge("x", "y", [(model(70, 20), model(40, 20))], ["a"] * 99).outcome == "harder"
     found = judge("x", "y", [(model(70, 0), model(40, 20))], ["a"] * 99)
     assert (found.outcome, found.is_behind) == ("not shown", True)
+
+
+@pytest.mark.parametrize(
+    ("by_margin", "in_the_worst_case", "words"),
+    [
+        (30, 22, "falls to 2.0 in the worst case. The searches missed texts"),
+        (30, 17, "falls to -3.0 in the worst case. The searches missed texts"),
+        (22, 22, "falls to 2.0 in the worst case. Most of that lead came from hiding"),
+        (22, 21, "falls to 1.0 in the worst case. Most of that lead came from hiding"),
+    ],
+)
+def test_a_lead_that_shrinks_is_given_with_what_is_left(by_margin, in_the_worst_case, words):
+    def model(usual, margin, worst):
+        attacks = {
+            name: surviving([row < count for row in range(100)]).attacks["char-edit"]
+            for name, count in (("char-edit", usual), ("char-edit-margin", margin))
+        }
+        return AttackedModel("x", attacks, fooling={row: [] for row in range(worst, margin)})
+
+    pair = model(30, by_margin, in_the_worst_case), model(20, 20, 20)
+    details = judge("x", "y", [pair], ["a"] * 100).details
+    assert f"Its lead of 10.0 points under the usual searches {words}" in details
+
+
+@pytest.mark.parametrize(
+    ("figures", "text"),
+    [
+        ((-3.33, -6.6, -0.023), "-3.3 (-6.6 to -0.02)"),
+        ((-3.33, -6.6, 0.023), "-3.3 (-6.6 to +0.02)"),
+        ((2.0, 0.004, 4.0), "+2.0 (+0.004 to +4.0)"),
+        ((2.0, -0.06, 4.0), "+2.0 (-0.1 to +4.0)"),
+    ],
+)
+def test_a_bound_near_zero_shows_on_which_side_it_lies(figures, text):
+    estimate = dict(zip(("value", "low", "high"), figures, strict=True))
+    assert formatted(estimate, is_gain=True) == text
 
 
 @pytest.mark.parametrize("spread", [0.0, 0.03])

@@ -28,9 +28,9 @@ class Comparison:
 
     ``gains`` holds a ``value`` in points with its paired 95% interval from ``low`` to ``high``, for
     ``"clean"``, each attack, ``"exact"``, ``"usual"``, ``"margin"`` and ``"worst"``. The outcome
-    ``rests_on`` ``"exact"``, or on ``"worst"`` if no exact attack ran. ``hides_scores`` says that a
-    gain under the usual searches vanished in the worst case. ``trained_on_the_edits`` names those
-    of the two that were trained on the kind of edits that judged them.
+    ``rests_on`` ``"exact"``, or on ``"worst"`` if no exact attack ran. ``hides_scores`` says that
+    the worst case takes most of a clear gain under the usual searches. ``trained_on_the_edits``
+    names those of the two that were trained on the kind of edits that judged them.
 
     ``class_gains`` holds the clean and the deciding gain of each class, and ``easier_classes``
     names those that clearly lose. Where a model is harder only ``against`` some edits, such as
@@ -115,14 +115,14 @@ class Comparison:
             bound = max(-gain["low"], gain["high"])
             sentences.append(f"Any difference in {title} is within {bound:.1f} points.")
         if self.hides_scores:
-            fate = (
-                "came from hiding the scores that they steer by, and vanishes in the worst case."
-                if lead_vanishes(self.gains, MARGIN)
-                else "vanishes on the texts that were found against the other models, so the "
-                "searches missed texts that fool it."
-            )
-            lead = self.gains[USUAL]["value"]
-            sentences.append(f"Its lead of {lead:.1f} points under the usual searches {fate}")
+            lead, rest = (self.gains[stage]["value"] for stage in (USUAL, WORST))
+            sentences += [
+                f"Its lead of {lead:.1f} points under the usual searches falls to {rest:.1f} in "
+                "the worst case.",
+                "Most of that lead came from hiding the scores that the searches steer by."
+                if loses_most_of_lead(self.gains, MARGIN)
+                else "The searches missed texts that fool it, and found them against other models.",
+            ]
         sentences += [
             f"'{name}' was trained on the same kind of edits that judged it, so its "
             "figures need not carry over to other edits."
@@ -143,6 +143,6 @@ def loses_worst_case(gains: Mapping[str, Mapping[str, float]]) -> bool:
     return WORST in gains and gains[WORST]["high"] < 0
 
 
-def lead_vanishes(gains: dict[str, dict[str, float]], stage: str) -> bool:
+def loses_most_of_lead(gains: dict[str, dict[str, float]], stage: str) -> bool:
     usual, later = gains[USUAL], gains[stage]
     return usual["low"] > 0 and later["low"] <= 0 and later["value"] < usual["value"] / 2

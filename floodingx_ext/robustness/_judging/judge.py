@@ -19,7 +19,7 @@ from floodingx_ext.robustness._judging.classes import right_by_class
 from floodingx_ext.robustness._judging.comparison import (
     Comparison,
     Outcome,
-    lead_vanishes,
+    loses_most_of_lead,
     loses_worst_case,
 )
 from floodingx_ext.robustness._judging.metrics import (
@@ -125,7 +125,7 @@ def judge(
     elif outcome == "not shown" and reaches_of_seeds(by_seed)[0] < abs(gains[stage]["value"]) / 100:
         missing = examples_to_settle(by_seed, _LEAST_GAIN) - len(by_seed[0])
         more = min(missing, spare_rows) if 0 < missing <= _HOPE * spare_rows else None
-    hides = WORST in gains and lead_vanishes(gains, WORST)
+    hides = WORST in gains and loses_most_of_lead(gains, WORST)
     names = zip((name, baseline), pairs[0], strict=True)
     return Comparison(
         name=name,

@@ -131,5 +131,10 @@ def calibration_error(confidence: Sequence[float], right: Sequence[bool]) -> flo
 def formatted(estimate: Mapping[str, float | None], is_gain: bool = False) -> str:
     value, low, high = (estimate[key] for key in ("value", "low", "high"))
     style = "+.1f" if is_gain else ".1f"
-    interval = "" if low is None else f" ({low:{style}} to {high:{style}})"
+
+    def bound(points: float) -> str:
+        # A verdict rests on the side of zero that a bound lies on, which "-0.0" leaves in doubt.
+        return format(points, "+.1g" if is_gain and 0 < abs(points) < 0.05 else style)
+
+    interval = "" if low is None or high is None else f" ({bound(low)} to {bound(high)})"
     return "n/a" if value is None else f"{value:{style}}{interval}"
