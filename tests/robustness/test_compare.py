@@ -243,6 +243,14 @@ def surviving(right):
     return AttackedModel("x", {"char-edit": StoredAttack(records, {}, [])}, fooling={})
 
 
+def surviving_first(counts, rows, fooled=()):
+    attacks = {
+        name: surviving([row < count for row in range(rows)]).attacks["char-edit"]
+        for name, count in counts.items()
+    }
+    return AttackedModel("x", attacks, fooling={row: [] for row in fooled})
+
+
 def test_one_lucky_seed_is_no_verdict():
     half = [True] * 50 + [False] * 50
     pairs = [(surviving(right), surviving(half)) for right in ([True] * 100, [False, *half[1:]])]
@@ -253,12 +261,7 @@ def test_one_lucky_seed_is_no_verdict():
 
 def test_a_lead_under_single_edits_is_no_verdict_beside_a_loss_in_the_worst_case():
     def model(exact, searched):
-        own = {"one-typo": exact, "char-edit": searched}
-        attacks = {
-            n: surviving([True] * k + [False] * (99 - k)).attacks["char-edit"]
-            for n, k in own.items()
-        }
-        return AttackedModel("x", attacks, fooling={})
+        return surviving_first({"one-typo": exact, "char-edit": searched}, 99)
 
     assert judge("x", "y", [(model(70, 20), model(40, 20))], ["a"] * 99).outcome == "harder"
     found = judge("x", "y", [(model(70, 0), model(40, 20))], ["a"] * 99)
@@ -276,11 +279,8 @@ def test_a_lead_under_single_edits_is_no_verdict_beside_a_loss_in_the_worst_case
 )
 def test_a_lead_that_shrinks_is_given_with_what_is_left(by_margin, in_the_worst_case, words):
     def model(usual, margin, worst):
-        attacks = {
-            name: surviving([row < count for row in range(100)]).attacks["char-edit"]
-            for name, count in (("char-edit", usual), ("char-edit-margin", margin))
-        }
-        return AttackedModel("x", attacks, fooling={row: [] for row in range(worst, margin)})
+        counts = {"char-edit": usual, "char-edit-margin": margin}
+        return surviving_first(counts, 100, fooled=range(worst, margin))
 
     pair = model(30, by_margin, in_the_worst_case), model(20, 20, 20)
     details = judge("x", "y", [pair], ["a"] * 100).details
